@@ -19,9 +19,8 @@ lazy from worktree_tools.provision.prebuilt.source_comparison import start_sourc
 lazy from worktree_tools.provision.setup import SetupResult, set_up_worktree
 lazy from worktree_tools.provision.transfer import carry_changes
 lazy from worktree_tools.provision.worker_control import hold_foreground_lock
-lazy from worktree_tools.sessions.session import get_current_session_id
-lazy from worktree_tools.sessions.worktree_ownership import record_created_worktree
 lazy from worktree_tools.storage.logs import log_failure
+lazy from worktree_tools.storage.sessions import get_current_session_id, record_created_worktree
 
 _FETCH_TIMEOUT_SECONDS = 20
 
@@ -59,7 +58,7 @@ def create_and_set_up_worktree(
                 progress=progress,
             )
         if get_current_session_id():
-            record_created_worktree(snapshot.repository, worktree.path)
+            record_created_worktree(snapshot.paths, worktree.path)
         if carry_from and not is_resumed:
             carry_changes(carry_from, worktree)
         result = set_up_worktree(

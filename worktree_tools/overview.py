@@ -24,9 +24,9 @@ from worktree_tools.provision.allocation import load_allocation
 from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.provision.readiness import find_readiness_problems
 from worktree_tools.repository import RepositorySnapshot
-from worktree_tools.sessions.session import Session
 from worktree_tools.storage.paths import WorktreePaths
 from worktree_tools.storage.records import BOOLEAN
+from worktree_tools.storage.sessions import Session
 lazy from worktree_tools.git.merge import add_parent, merge_commit_pairs
 
 

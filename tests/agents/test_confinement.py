@@ -4,8 +4,8 @@ import pytest
 
 from tests.agents.hook_client import AGENT_NAMES, HookClient
 from tests.support import Checkout
-from worktree_tools.sessions.shell.parser import list_simple_commands
-from worktree_tools.sessions.shell.write_targets import list_write_targets
+from worktree_tools.agents.shell.parser import list_simple_commands
+from worktree_tools.agents.shell.write_targets import list_write_targets
 
 # MAIN is the main checkout. These run in a linked worktree, beside the worktree `other`.
 OUTSIDE_WRITES = r"""

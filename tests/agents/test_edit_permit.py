@@ -7,8 +7,7 @@ import pytest
 from tests.agents.hook_client import AGENT_NAMES, HookClient
 from tests.support import Checkout
 from worktree_tools.agents.edit_permit import find_permitted_response
-from worktree_tools.sessions.lease import acquire_lease
-from worktree_tools.sessions.scope import find_scope
+from worktree_tools.agents.sessions import acquire_lease, find_scope
 
 
 def is_permitted(agent, path):

@@ -8,7 +8,7 @@ import pytest
 from tests.agents.hook_client import AGENT_NAMES, HookClient
 from tests.support import require_program
 from worktree_tools.agents.guards.gate_guard import find_gate_bypass
-from worktree_tools.sessions.shell.parser import list_simple_commands
+from worktree_tools.agents.shell.parser import list_simple_commands
 
 BYPASSES = """
 WTT_SKIP=1 git merge bad

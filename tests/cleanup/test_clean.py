@@ -19,8 +19,7 @@ from worktree_tools.cleanup import removal
 from worktree_tools.cleanup.policy import HistoryState, LocationState, RemovalCandidate, UsageState
 from worktree_tools.cleanup.selection import clean_worktrees
 from worktree_tools.process.inspection import identify_process
-from worktree_tools.sessions.session import Session
-from worktree_tools.sessions.store import SessionStore
+from worktree_tools.storage.sessions import Session, SessionStore
 from worktree_tools.trash import transaction
 
 pytestmark = pytest.mark.usefixtures("no_worker")

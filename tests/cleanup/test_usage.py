@@ -11,8 +11,7 @@ import pytest
 from tests.cleanup.scenarios import create_merged_worktree, get_keep_reasons, read_snapshot
 from tests.support import BIN_DIRECTORY, require_program, skip_or_fail, wait_until
 from worktree_tools.process.inspection import identify_process
-from worktree_tools.sessions.session import Session
-from worktree_tools.sessions.store import SessionStore
+from worktree_tools.storage.sessions import Session, SessionStore
 
 pytestmark = pytest.mark.usefixtures("no_worker")
 

@@ -6,9 +6,9 @@ import pytest
 
 from tests.agents.hook_client import AGENT_NAMES, HookClient, start_idle_process
 from tests.support import Checkout
+from worktree_tools.agents.sessions import IDLE_TIMEOUT_SECONDS
 from worktree_tools.repository import read_repository_snapshot
-from worktree_tools.sessions.lease import IDLE_TIMEOUT_SECONDS
-from worktree_tools.sessions.store import SessionStore
+from worktree_tools.storage.sessions import SessionStore
 
 
 def advance_idle_time(repo):

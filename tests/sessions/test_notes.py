@@ -6,9 +6,9 @@ import pytest
 
 from tests.agents.hook_client import AGENT_NAMES, HookClient
 from tests.support import Checkout, wait_until
+from worktree_tools.agents.notes import attribute_current_changes
 from worktree_tools.agents.session_management import read_session_notes
-from worktree_tools.sessions.command_attribution import attribute_current_changes
-from worktree_tools.sessions.scope import find_scope
+from worktree_tools.agents.sessions import find_scope
 
 
 def read_notes(checkout, session="s", *options):

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from worktree_tools.sessions.shell.effect import CommandEffect, classify_command
+from worktree_tools.agents.shell.effect import CommandEffect, classify_command
 
 READ_ONLY_COMMANDS = r"""
 ls -la src/*.py ~/x

@@ -1,8 +1,8 @@
 """Taking a checkpoint for `wtt undo` before an agent or a task writes."""
 
+from worktree_tools.agents.sessions import SessionScope
 from worktree_tools.checkpoints.capture import create_checkpoint
 from worktree_tools.errors import WttError
-from worktree_tools.sessions.scope import SessionScope
 lazy from worktree_tools.storage.logs import log_failure
 
 

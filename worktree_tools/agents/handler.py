@@ -17,15 +17,14 @@ from worktree_tools.agents.adapters.base import (
 from worktree_tools.agents.adapters.payload import JsonObject, Payload, parse_payload
 from worktree_tools.agents.adapters.registry import get_adapter
 from worktree_tools.agents.session_context import HookCaller, resolve_session
+from worktree_tools.agents.sessions import find_scope, resolve_path
 from worktree_tools.errors import WttError
-from worktree_tools.sessions.scope import find_scope, resolve_path
-from worktree_tools.sessions.session import Activity
-from worktree_tools.sessions.store import open_user_store
+from worktree_tools.storage.sessions import Activity, open_user_store
 lazy from worktree_tools.agents import turns, worktree_hooks
 lazy from worktree_tools.agents.guards.write_guard import check_command, check_edit
+lazy from worktree_tools.agents.messages import format_context
 lazy from worktree_tools.agents.permit_writer import write_edit_permit
 lazy from worktree_tools.agents.tool_results import record_command_result, record_edit_result
-lazy from worktree_tools.sessions.messages import format_context
 lazy from worktree_tools.storage.logs import diagnose_exception, log_failure
 
 

@@ -10,7 +10,7 @@ from worktree_tools.agents.adapters.base import Adapter
 from worktree_tools.agents.adapters.registry import AGENT_NAMES, get_adapter
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.process.spawning import format_wtt_command, quote_shell_word
-from worktree_tools.sessions.session import Session
+from worktree_tools.storage.sessions import Session
 lazy from worktree_tools.agents.settings import are_hooks_active
 
 

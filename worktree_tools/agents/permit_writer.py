@@ -6,17 +6,17 @@ from contextlib import suppress
 
 from worktree_tools.agents.adapters.base import Adapter, AgentEvent, ToolCall
 from worktree_tools.agents.adapters.payload import Payload
+from worktree_tools.agents.change_tracking import is_on_recorded_branch, parse_ctime_ns
 from worktree_tools.agents.edit_permit import PERMIT_VERSION, get_reservation_path, identify_caller
 from worktree_tools.agents.guards.confinement import find_confining_scope
 from worktree_tools.agents.guards.gate_guard import list_gate_paths
 from worktree_tools.agents.session_context import SessionContext
+from worktree_tools.agents.sessions import SessionScope
 from worktree_tools.errors import WttError
 from worktree_tools.fs import read_ctime_ns, write_atomically
 from worktree_tools.git_hooks.record import load_installation
-from worktree_tools.sessions.change_tracking import is_on_recorded_branch, parse_ctime_ns
-from worktree_tools.sessions.rows import CLOCK_TICK_SECONDS
-from worktree_tools.sessions.scope import SessionScope
 from worktree_tools.storage.paths import RepositoryPaths
+from worktree_tools.storage.sessions import CLOCK_TICK_SECONDS
 
 # The fast path does not record activity, so this is well below the lease's idle timeout.
 _LIFETIME_SECONDS = 120

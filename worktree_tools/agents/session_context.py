@@ -6,11 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from worktree_tools.agents.sessions import SessionScope, find_scope, is_scope_missing
 from worktree_tools.git_hooks.repair import is_repair_needed, repair_hooks
 from worktree_tools.process import inspection
-from worktree_tools.sessions.scope import SessionScope, find_scope, is_scope_missing
-from worktree_tools.sessions.session import Activity, Session, validate_session_id
-from worktree_tools.sessions.store import find_session_records
+from worktree_tools.storage.sessions import (
+    Activity,
+    Session,
+    find_session_records,
+    validate_session_id,
+)
 
 # The programs that may be between an agent and its hook in the process tree.
 _WRAPPER_NAMES = ("sh", "ash", "bash", "dash", "ksh", "zsh", "fish", "timeout", "uv", "uvx")

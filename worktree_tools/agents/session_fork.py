@@ -1,5 +1,8 @@
 """Forking a session: a second session that starts from the state of the first."""
 
+from worktree_tools.agents.messages import format_missing_directory
+from worktree_tools.agents.notes import register_session
+from worktree_tools.agents.sessions import SessionScope, find_scope, find_session_scope
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.git.refs import read_head, resolve_commit
 from worktree_tools.lifecycle import create_and_set_up_worktree
@@ -7,10 +10,7 @@ from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.progress import ProgressReporter
 from worktree_tools.provision.setup import SetupResult
 from worktree_tools.repository import RepositorySnapshot, read_repository_snapshot
-from worktree_tools.sessions.messages import format_missing_directory
-from worktree_tools.sessions.notes import register_session
-from worktree_tools.sessions.scope import SessionScope, find_scope, find_session_scope
-from worktree_tools.sessions.session import Session, derive_title, generate_session_id
+from worktree_tools.storage.sessions import Session, derive_title, generate_session_id
 
 
 def fork_read_only(parent: Session, name: str | None) -> Session:

@@ -3,20 +3,23 @@
 import time
 from pathlib import Path
 
+from worktree_tools.agents import sessions as scopes
+from worktree_tools.agents.notes import Note, register_session, reset_baseline
+from worktree_tools.agents.sessions import find_lease_holder
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.progress import ProgressReporter
-from worktree_tools.sessions import scope as scopes
-from worktree_tools.sessions.lease import find_lease_holder
-from worktree_tools.sessions.notes import Note, register_session, reset_baseline
-from worktree_tools.sessions.session import Session, derive_title, quote_text, validate_session_id
-from worktree_tools.sessions.store import (
+from worktree_tools.storage.sessions import (
+    Session,
     SessionStore,
+    derive_title,
     find_session_records,
     list_session_replicas,
     open_user_store,
+    quote_text,
+    validate_session_id,
 )
-lazy from worktree_tools.agents.turn_notes import collect_turn_notes
+lazy from worktree_tools.agents.notes import collect_turn_notes
 lazy from worktree_tools.cleanup.removal import remove_worktree
 lazy from worktree_tools.cleanup.results import RemovalReport
 

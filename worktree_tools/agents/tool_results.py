@@ -1,15 +1,15 @@
 """Recording what a completed tool call has changed."""
 
 from worktree_tools.agents.adapters.base import ToolCall
+from worktree_tools.agents.change_tracking import is_on_recorded_branch, record_edit, record_head
 from worktree_tools.agents.guards import tool_analysis
 from worktree_tools.agents.session_context import SessionContext
-from worktree_tools.sessions.change_tracking import is_on_recorded_branch, record_edit, record_head
-from worktree_tools.sessions.scope import list_containing_scopes
+from worktree_tools.agents.sessions import list_containing_scopes
+lazy from worktree_tools.agents.notes import attribute_operands
+lazy from worktree_tools.agents.sessions import record_worktrees_created_since
+lazy from worktree_tools.agents.shell.effect import CommandEffect
+lazy from worktree_tools.agents.shell.git_commands import may_create_worktree, may_switch_to
 lazy from worktree_tools.git.refs import read_head
-lazy from worktree_tools.sessions.command_attribution import attribute_operands
-lazy from worktree_tools.sessions.shell.effect import CommandEffect
-lazy from worktree_tools.sessions.shell.git_commands import may_create_worktree, may_switch_to
-lazy from worktree_tools.sessions.worktree_ownership import record_worktrees_created_since
 
 
 def record_edit_result(context: SessionContext, call: ToolCall) -> None:

@@ -2,14 +2,19 @@
 
 from collections.abc import Sequence
 
+from worktree_tools.agents.notes import attribute_current_changes
 from worktree_tools.agents.session_context import HookCaller, SessionContext, resolve_session
+from worktree_tools.agents.sessions import SessionScope, find_session_scope
 from worktree_tools.errors import WttError, convert_exception
-from worktree_tools.sessions.command_attribution import attribute_current_changes
-from worktree_tools.sessions.scope import SessionScope, find_session_scope
-from worktree_tools.sessions.session import Activity, Session, derive_title, quote_text
-from worktree_tools.sessions.store import list_session_replicas
+from worktree_tools.storage.sessions import (
+    Activity,
+    Session,
+    derive_title,
+    list_session_replicas,
+    quote_text,
+)
+lazy from worktree_tools.agents.notes import collect_notes, collect_turn_notes
 lazy from worktree_tools.agents.sandbox import is_sandboxed_commit
-lazy from worktree_tools.agents.turn_notes import collect_turn_notes
 lazy from worktree_tools.agents.worktree_release import (
     clean_up_after_session,
     remove_unchanged_worktrees,
@@ -22,7 +27,6 @@ lazy from worktree_tools.provision.metadata import load_setup_record
 lazy from worktree_tools.provision.readiness import find_readiness_problems
 lazy from worktree_tools.provision.setup import set_up_worktree
 lazy from worktree_tools.repository import RepositorySnapshot
-lazy from worktree_tools.sessions.notes import collect_notes
 lazy from worktree_tools.storage.logs import log_failure
 lazy from worktree_tools.storage.paths import WorktreePaths
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from worktree_tools.agents.adapters.base import AgentEvent
 from worktree_tools.agents.adapters.payload import Payload
 from worktree_tools.agents.sandbox import is_sandboxed_commit
+from worktree_tools.agents.sessions import find_scope, resolve_path
 from worktree_tools.agents.settings import read_settings_layers
 from worktree_tools.agents.worktree_release import release_worktree
 from worktree_tools.errors import ErrorCode, WttError
@@ -20,8 +21,7 @@ from worktree_tools.progress import NULL_REPORTER
 from worktree_tools.provision.branch_selection import fetch_pull_request_head
 from worktree_tools.provision.create import add_branch_worktree
 from worktree_tools.repository import RepositorySnapshot, read_repository_snapshot
-from worktree_tools.sessions.scope import find_scope, resolve_path
-from worktree_tools.sessions.store import open_store
+from worktree_tools.storage.sessions import open_store
 
 _PULL_REQUEST_PATTERN = r"(#|pr-|https?://\S+/(?:pull|merge_requests)/)(\d{1,9})(?:[/?#]\S*)?"
 

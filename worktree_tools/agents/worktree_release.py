@@ -14,7 +14,7 @@ from worktree_tools.git.worktrees import Worktree
 from worktree_tools.process.inspection import find_processes_in_directories
 from worktree_tools.process.spawning import spawn_detached
 from worktree_tools.repository import Repository, RepositorySnapshot, read_repository_snapshot
-from worktree_tools.sessions.store import open_store
+from worktree_tools.storage.sessions import open_store
 
 _AGENT_EXIT_TIMEOUT_SECONDS = 15
 _POLL_INTERVAL_SECONDS = 0.2

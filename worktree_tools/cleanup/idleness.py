@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from worktree_tools.fs import stat_if_exists
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.repository import RepositorySnapshot
-from worktree_tools.sessions.store import SessionStore
 from worktree_tools.storage.paths import WorktreePaths
+from worktree_tools.storage.sessions import SessionStore
 
 # The reflog is not among these, because `git gc` rewrites it in every worktree.
 _GIT_ACTIVITY_FILES = ("HEAD", "index", "COMMIT_EDITMSG")

@@ -11,7 +11,7 @@ from worktree_tools.git.worktrees import Worktree
 from worktree_tools.process import inspection
 from worktree_tools.process.inspection import ProcessInfo
 from worktree_tools.repository import RepositorySnapshot
-from worktree_tools.sessions.store import SessionStore
+from worktree_tools.storage.sessions import SessionStore
 
 _SHELL_NAMES = frozenset({"bash", "csh", "dash", "fish", "ksh", "nu", "pwsh", "sh", "tcsh", "zsh"})
 # Editors, terminal multiplexers and agents, which may hold unsaved work without having a terminal.

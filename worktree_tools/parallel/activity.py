@@ -7,8 +7,7 @@ from worktree_tools.errors import WttError
 from worktree_tools.process.caller import is_called_by_agent
 from worktree_tools.process.inspection import iterate_ancestor_pids
 from worktree_tools.repository import RepositorySnapshot
-from worktree_tools.sessions.session import Activity, Session, get_current_session_id
-from worktree_tools.sessions.store import SessionStore
+from worktree_tools.storage.sessions import Activity, Session, SessionStore, get_current_session_id
 
 
 def group_sessions_by_worktree(snapshot: RepositorySnapshot) -> dict[Path, list[Session]]:

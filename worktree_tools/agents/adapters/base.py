@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from worktree_tools.agents.adapters.payload import JsonObject, Payload, validate_path
-from worktree_tools.sessions.session import Activity
+from worktree_tools.storage.sessions import Activity
 
 
 class AgentEvent(Enum):

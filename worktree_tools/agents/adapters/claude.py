@@ -4,7 +4,7 @@ import os
 
 from worktree_tools.agents.adapters.base import Adapter, AgentEvent, Prompting, ToolCall
 from worktree_tools.agents.adapters.payload import Payload
-from worktree_tools.sessions.session import Activity
+from worktree_tools.storage.sessions import Activity
 
 _FINAL_STATUSES = ("completed", "failed", "killed", "stopped")
 _ACTIVITY_BY_NOTIFICATION = {

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from worktree_tools.agents.session_context import SessionContext
-from worktree_tools.sessions.scope import SessionScope, find_session_scope, resolve_path
-from worktree_tools.sessions.session import quote_text
+from worktree_tools.agents.sessions import SessionScope, find_session_scope, resolve_path
+from worktree_tools.storage.sessions import quote_text
 
 
 def find_confining_scope(context: SessionContext, scope: SessionScope) -> SessionScope | None:

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from worktree_tools.sessions.scope import SessionScope
+from worktree_tools.agents.sessions import SessionScope
 from worktree_tools.storage.paths import get_user_config_path
-lazy from worktree_tools.sessions.shell.git_commands import parse_git_invocation, parse_wtt_args
-lazy from worktree_tools.sessions.shell.parser import UNKNOWN, SimpleCommand
-lazy from worktree_tools.sessions.shell.read_only_programs import is_read_only
+lazy from worktree_tools.agents.shell.git_commands import parse_git_invocation, parse_wtt_args
+lazy from worktree_tools.agents.shell.parser import UNKNOWN, SimpleCommand
+lazy from worktree_tools.agents.shell.read_only_programs import is_read_only
 
 _DISABLES_CHECKS = "would turn off the project's merge checks"
 _APPROVES_CONFIG = "would approve the project's configuration"

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Sequence
 
+from worktree_tools.agents.sessions import SessionScope, list_containing_scopes
+from worktree_tools.agents.shell.git_commands import GitInvocation
 from worktree_tools.git.reflog import parse_rename, parse_switch_source, read_head_reflog
 from worktree_tools.git.stash import StashEntry, list_stash_entries
 from worktree_tools.git.status import read_status
 from worktree_tools.git.worktrees import Worktree, get_effective_branch
 from worktree_tools.repository import RepositorySnapshot
-from worktree_tools.sessions.scope import SessionScope, list_containing_scopes
-from worktree_tools.sessions.session import quote_text
-from worktree_tools.sessions.shell.git_commands import GitInvocation
+from worktree_tools.storage.sessions import quote_text
 
 
 def check_stash_commands(

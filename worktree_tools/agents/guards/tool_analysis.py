@@ -6,12 +6,12 @@ from pathlib import Path
 from worktree_tools.agents.adapters.base import ToolCall
 from worktree_tools.agents.guards.confinement import find_confining_scope
 from worktree_tools.agents.session_context import SessionContext
+from worktree_tools.agents.sessions import SessionScope, list_containing_scopes
 from worktree_tools.fs import read_bytes_if_exists
-from worktree_tools.sessions.scope import SessionScope, list_containing_scopes
 from worktree_tools.storage.paths import PROJECT_CONFIG_NAME, RepositoryPaths, get_user_config_path
-lazy from worktree_tools.sessions.shell.effect import CommandEffect, classify_command
-lazy from worktree_tools.sessions.shell.parser import SimpleCommand, list_simple_commands
-lazy from worktree_tools.sessions.shell.write_targets import list_write_targets
+lazy from worktree_tools.agents.shell.effect import CommandEffect, classify_command
+lazy from worktree_tools.agents.shell.parser import SimpleCommand, list_simple_commands
+lazy from worktree_tools.agents.shell.write_targets import list_write_targets
 
 
 def classify_shell_call(context: SessionContext, call: ToolCall) -> CommandEffect:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from worktree_tools.agents.adapters.base import Permission, PermissionDecision, Prompting, ToolCall
+from worktree_tools.agents.change_tracking import detect_branch_switch, prepare_edit
 from worktree_tools.agents.guards import tool_analysis
 from worktree_tools.agents.guards.confinement import check_confinement, find_confining_scope
 from worktree_tools.agents.guards.gate_guard import (
@@ -13,16 +14,14 @@ from worktree_tools.agents.guards.gate_guard import (
     find_gate_file_write,
 )
 from worktree_tools.agents.session_context import SessionContext, replicate_session
-from worktree_tools.sessions.change_tracking import detect_branch_switch, prepare_edit
-from worktree_tools.sessions.lease import acquire_lease
-from worktree_tools.sessions.scope import SessionScope, is_scope_missing
-from worktree_tools.sessions.session import Session
+from worktree_tools.agents.sessions import SessionScope, acquire_lease, is_scope_missing
+from worktree_tools.storage.sessions import Session
+lazy from worktree_tools.agents import messages
 lazy from worktree_tools.agents.checkpointing import checkpoint_scope
 lazy from worktree_tools.agents.guards.stash_guard import check_stash_commands
-lazy from worktree_tools.sessions import messages
-lazy from worktree_tools.sessions.shell.effect import CommandEffect
-lazy from worktree_tools.sessions.shell.git_commands import parse_git_invocation
-lazy from worktree_tools.sessions.shell.parser import SimpleCommand
+lazy from worktree_tools.agents.shell.effect import CommandEffect
+lazy from worktree_tools.agents.shell.git_commands import parse_git_invocation
+lazy from worktree_tools.agents.shell.parser import SimpleCommand
 
 
 def check_edit(context: SessionContext, call: ToolCall) -> PermissionDecision | None:

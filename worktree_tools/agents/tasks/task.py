@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from worktree_tools.agents.launch import build_task_args
+from worktree_tools.agents.notes import FEEDBACK_VARIABLE
+from worktree_tools.agents.sessions import SessionScope, find_scope, require_current_scope
 from worktree_tools.agents.tasks import task_completion
 from worktree_tools.agents.tasks.task_process import TaskCommand, run_task_command
-from worktree_tools.agents.turn_notes import FEEDBACK_VARIABLE
 from worktree_tools.cleanup.results import RemovalReport
 from worktree_tools.config.settings import Workflow
 from worktree_tools.errors import ErrorCode, WttError
@@ -21,9 +22,8 @@ from worktree_tools.provision.branch_selection import build_task_branch_name
 from worktree_tools.provision.environment import build_command_environment
 from worktree_tools.provision.setup import SetupResult
 from worktree_tools.repository import RepositorySnapshot, read_repository_snapshot
-from worktree_tools.sessions.scope import SessionScope, find_scope, require_current_scope
-from worktree_tools.sessions.session import Session, derive_title, generate_session_id
 from worktree_tools.storage.paths import PROJECT_CONFIG_NAME
+from worktree_tools.storage.sessions import Session, derive_title, generate_session_id
 
 
 class Isolation(StrEnum):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from worktree_tools.agents.sessions import SessionScope
 from worktree_tools.agents.worktree_release import chdir_to_common_directory, list_own_files
 from worktree_tools.cleanup.removal import remove_worktree
 from worktree_tools.cleanup.results import (
@@ -19,7 +20,6 @@ from worktree_tools.git.worktrees import Worktree
 from worktree_tools.merge.results import MergeReason, MergeResult
 from worktree_tools.progress import ProgressReporter
 from worktree_tools.repository import Repository, RepositorySnapshot
-from worktree_tools.sessions.scope import SessionScope
 from worktree_tools.storage.logs import create_log_file
 lazy from worktree_tools.merge.batching.queue import merge_branches
 lazy from worktree_tools.parallel.push import push_branch

@@ -9,21 +9,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from worktree_tools.agents.checkpointing import checkpoint_scope
+from worktree_tools.agents.notes import (
+    attribute_task_changes,
+    collect_notes,
+)
+from worktree_tools.agents.sessions import (
+    SessionScope,
+    acquire_lease,
+    find_lease_holder,
+    is_scope_missing,
+)
 from worktree_tools.errors import WttError
 from worktree_tools.fs import acquire_lock
 from worktree_tools.process.inspection import identify_process
 from worktree_tools.process.spawning import run_in_foreground
 from worktree_tools.progress import ProgressReporter
-from worktree_tools.sessions.command_attribution import (
-    attribute_current_changes,
-    attribute_operands,
-)
-from worktree_tools.sessions.lease import acquire_lease, find_lease_holder
-from worktree_tools.sessions.notes import collect_notes
-from worktree_tools.sessions.rows import Interval
-from worktree_tools.sessions.scope import SessionScope, is_scope_missing
-from worktree_tools.sessions.session import Activity, Session, get_current_session_id
-from worktree_tools.sessions.shell.parser import list_simple_commands
+from worktree_tools.storage.sessions import Activity, Session, get_current_session_id
 
 _POLL_INTERVAL_SECONDS = 0.1
 
@@ -114,10 +115,7 @@ def _attribute_task_changes(
         and session
         and not (session.agent or is_scope_missing(scope.store, scope.directory))
     ):
-        interval = Interval(start_time, time.time())
-        commands = list_simple_commands(shlex.join(command.args), command.cwd)
-        attribute_operands(scope, session_id, commands, start_time)
-        attribute_current_changes(scope, session_id, [interval])
+        attribute_task_changes(scope, session_id, shlex.join(command.args), command.cwd, start_time)
 
 
 def _end_task_session(

@@ -5,14 +5,13 @@ from pathlib import Path
 import click
 
 from worktree_tools.agents import session_management as management
+from worktree_tools.agents.sessions import SessionScope, find_lease_holder, is_scope_missing
 from worktree_tools.cli.console import ConsoleReporter, print_message
 from worktree_tools.cli.output import CommandOutput, define_command
 from worktree_tools.formatting import format_duration
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.repository import read_repository_snapshot
-from worktree_tools.sessions.lease import find_lease_holder
-from worktree_tools.sessions.scope import SessionScope, is_scope_missing
-from worktree_tools.sessions.session import Activity, Session, quote_text
+from worktree_tools.storage.sessions import Activity, Session, quote_text
 lazy from worktree_tools.agents.launch import format_fork_command
 lazy from worktree_tools.agents.session_fork import fork_into_worktree, fork_read_only
 lazy from worktree_tools.agents.worktree_release import clean_up_after_agent_exit

@@ -9,7 +9,7 @@ from worktree_tools.cli.table import Cell, Column, TableRow, format_tab_separate
 from worktree_tools.cli.views.parallel import serialize_pull_request
 from worktree_tools.formatting import format_duration, format_truncated_list
 from worktree_tools.overview import WorktreeOverview
-from worktree_tools.sessions.session import Activity
+from worktree_tools.storage.sessions import Activity
 lazy from worktree_tools.cli.views.setup import serialize_finding
 
 _COLUMNS = (

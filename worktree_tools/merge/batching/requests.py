@@ -16,7 +16,7 @@ from worktree_tools.merge.refusals import build_unmerged_base_error, get_target_
 from worktree_tools.merge.results import MergeOptions, MergeResult
 from worktree_tools.merge.stack_bases import StackBase, get_stack_base
 from worktree_tools.repository import RepositorySnapshot
-from worktree_tools.sessions.session import get_current_session_id
+from worktree_tools.storage.sessions import get_current_session_id
 
 
 def build_requests(

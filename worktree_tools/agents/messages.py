@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from worktree_tools.agents.sessions import SessionScope
 from worktree_tools.git.refs import HeadState
 from worktree_tools.git.worktrees import get_operation_in_progress
 from worktree_tools.process.spawning import format_wtt_command
-from worktree_tools.sessions.scope import SessionScope
-from worktree_tools.sessions.session import Session, quote_text
+from worktree_tools.storage.sessions import Session, quote_text
 
 # Agents move longer context into a file, which the model may never open.
 _MAX_CONTEXT_BYTES = 7700

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from worktree_tools.sessions.shell.parser import SimpleCommand, resolve_operand
+from worktree_tools.agents.shell.parser import SimpleCommand, resolve_operand
 
 _VALUE_OPTIONS = ("-C", "-c", "--git-dir", "--work-tree", "--config-env", "--namespace")
 

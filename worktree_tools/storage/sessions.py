@@ -1,37 +1,210 @@
-"""All SQL for sessions.
-
-A session has a row in the database of each repository that it has written to. The user's database
-holds the sessions outside any repository, and an index of the databases that hold each session.
-"""
+"""Session records and their SQL."""
 
 import json
 import os
 import time
+from collections.abc import Mapping
 from contextlib import suppress
+from enum import StrEnum
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from worktree_tools.errors import WttError
-from worktree_tools.fs import list_directory
-from worktree_tools.sessions.rows import (
-    BASELINE_CODEC,
-    CLOCK_TICK_SECONDS,
-    UNKNOWN_AUTHOR_ID,
-    Baseline,
-    Edit,
-    Evidence,
-    Interval,
-    decode_path,
-    decode_session,
-    encode_session,
-    get_head_codec,
-)
-from worktree_tools.sessions.session import Session
+from worktree_tools.errors import ErrorCode, WttError
+from worktree_tools.fs import is_locked, list_directory
+from worktree_tools.process.inspection import ProcessId, get_pid_namespace, is_running
 from worktree_tools.storage import records
 from worktree_tools.storage.database import Database
-from worktree_tools.storage.paths import StatePaths, get_user_state_paths
-lazy from worktree_tools.git.refs import HeadState
+from worktree_tools.storage.paths import Lock, StatePaths, get_user_state_paths
+
+_LIVENESS_TIMEOUT_SECONDS = 86400
+_MAX_ID_LENGTH = 200
+_MAX_TITLE_LENGTH = 72
+
+
+class Activity(StrEnum):
+    WORKING = "working"  # A turn or a task is running.
+    WAITING = "waiting"  # A turn is blocked on the user's approval.
+    IDLE = "idle"
+
+
+class Session(NamedTuple):
+    """One conversation or task, as recorded in one store."""
+
+    store: "SessionStore"  # noqa: UP037 (a NamedTuple evaluates its annotations)
+    id: str
+    title: str
+    path: Path
+    last_activity: float = 0.0
+    agent: str | None = None
+    conversation_id: str | None = None  # The agent's own id for the session.
+    parent_id: str | None = None  # The session that this one was forked from.
+    is_read_only: bool = False
+    is_task: bool = False  # True while `wtt run` is running it.
+    reported_directory: Path | None = None  # The directory that the agent last reported.
+    process: ProcessId | None = None  # None after the session has ended.
+    activity: Activity = Activity.IDLE
+    has_background_tasks: bool = False  # The last turn left subagents or commands running.
+
+    @property
+    def label(self) -> str:
+        title = f" ({quote_text(self.title)})" if self.title else ""
+        return f"{self.agent + ' ' if self.agent else ''}session {quote_text(self.id)}{title}"
+
+    @property
+    def task_lock(self) -> Path:
+        return self.store.database.paths.get_lock(Lock.TASK, self.id)
+
+    def is_live(self) -> bool:
+        # An editor's process outlives its conversations, and may never report their end.
+        is_recent = self.is_task or time.time() - self.last_activity < _LIVENESS_TIMEOUT_SECONDS
+        return is_recent and self.is_process_running()
+
+    def is_process_running(self) -> bool:
+        # A process in another PID namespace, such as a sandbox, is not visible. A lock is.
+        if (
+            self.process
+            and self.is_task
+            and self.process.namespace not in (None, get_pid_namespace())
+        ):
+            return is_locked(self.task_lock)
+        return self.process is not None and is_running(self.process)
+
+
+def quote_text(text: str | Path) -> str:
+    """Quote `text` for a model, so that no character in it can end the quotation or the line."""
+    quoted = json.dumps(os.fspath(text), ensure_ascii=False)
+    return "".join(c if c.isprintable() and c not in "<>" else f"\\u{ord(c):04x}" for c in quoted)
+
+
+def derive_title(text: str) -> str:
+    """Return the first line of `text`, made printable and truncated."""
+    line = text.lstrip()[:1000].partition("\n")[0]
+    title = " ".join("".join(c if c.isprintable() else " " for c in line).split())
+    return title if len(title) <= _MAX_TITLE_LENGTH else title[: _MAX_TITLE_LENGTH - 3] + "..."
+
+
+def get_current_session_id() -> str | None:
+    """Return the id of the session that started this process, according to the environment."""
+    names = ("WTT_SESSION", "CLAUDE_CODE_SESSION_ID", "CODEX_THREAD_ID")
+    return next(filter(None, map(os.environ.get, names)), None)
+
+
+def generate_session_id() -> str:
+    return os.urandom(4).hex()
+
+
+def validate_session_id(session_id: str) -> None:
+    if not (session_id.isprintable() and 0 < len(session_id) <= _MAX_ID_LENGTH):
+        message = f"{quote_text(session_id[:_MAX_ID_LENGTH])} is not a valid session id."
+        remedy = f"Use 1 to {_MAX_ID_LENGTH} printable characters."
+        raise WttError(ErrorCode.BAD_SESSION, message, remedy)
+
+
+# File timestamps come from a coarse clock, which is up to one tick behind `time.time()`.
+CLOCK_TICK_SECONDS = 0.011
+UNKNOWN_AUTHOR_ID = ""  # The session of an edit that was only observed.
+# Not every agent reports an interrupted turn.
+_TURN_TIMEOUT_SECONDS = 3600
+
+
+class Evidence(StrEnum):
+    TOOL = "tool"  # An edit tool named the file.
+    OPERAND = "operand"  # A command named the file as its output.
+    TIME = "time"  # The file changed while a command ran, which does not prove its author.
+
+
+class Baseline(NamedTuple):
+    """The state of its directory that a session was last told about."""
+
+    directory: Path
+    time: float
+    event_id: int  # The last journal event that was read.
+    commit: str | None = None
+    signatures: Mapping[str, str] = frozendict()  # Of the files that differed from `commit`.
+    is_missing: bool = False
+
+
+class Edit(NamedTuple):
+    relative_path: str
+    session_id: str
+    signature: str
+    time: float
+    evidence: Evidence = Evidence.TOOL
+
+
+class Interval(NamedTuple):
+    start_time: float
+    end_time: float
+
+
+_OPTIONAL_STRING = records.define_optional(records.STRING)
+BASELINE_CODEC = records.define_record(
+    Baseline,
+    directory=("directory", records.PATH),
+    time=("time", records.NUMBER),
+    event_id=("event", records.INTEGER),
+    commit=("commit", _OPTIONAL_STRING),
+    signatures=("files", records.define_mapping(records.STRING)),
+    is_missing=("missing", records.BOOLEAN),
+)
+
+
+class RecordedHead(NamedTuple):
+    branch: str | None
+    commit: str | None
+
+
+_HEAD_CODEC = records.define_record(
+    RecordedHead, branch=("branch", _OPTIONAL_STRING), commit=("commit", _OPTIONAL_STRING)
+)
+
+
+def decode_session(store: SessionStore, row: Any) -> Session:
+    activity = Activity(row["activity"])
+    if activity is Activity.WORKING and time.time() - row["active"] > _TURN_TIMEOUT_SECONDS:
+        activity = activity if row["task"] else Activity.IDLE
+    return Session(
+        store=store,
+        id=row["id"],
+        title=row["title"],
+        path=decode_path(row["path"]),
+        last_activity=row["active"],
+        agent=row["agent"],
+        conversation_id=row["conversation"],
+        parent_id=row["parent"],
+        is_read_only=bool(row["read_only"]),
+        is_task=bool(row["task"]),
+        reported_directory=row["reported"] and decode_path(row["reported"]),
+        process=row["pid"] and ProcessId(row["pid"], row["started"], row["pid_namespace"]),
+        activity=activity,
+        has_background_tasks=bool(row["background_tasks"]),
+    )
+
+
+def encode_session(session: Session) -> dict[str, object]:
+    return {
+        "id": session.id,
+        "title": session.title,
+        "path": session.path,
+        "active": session.last_activity,
+        "agent": session.agent,
+        "conversation": session.conversation_id,
+        "parent": session.parent_id,
+        "read_only": session.is_read_only,
+        "task": session.is_task,
+        "reported": session.reported_directory,
+        "pid": session.process and session.process.pid,
+        "started": session.process and session.process.start_time,
+        "pid_namespace": session.process and session.process.namespace,
+        "activity": session.activity,
+        "background_tasks": session.has_background_tasks,
+    }
+
+
+def decode_path(data: bytes) -> Path:
+    return Path(os.fsdecode(data))
+
 
 _RETENTION_SECONDS = 90 * 86400
 _DEPENDENT_TABLES = (
@@ -199,16 +372,16 @@ class SessionStore:
         text = json.dumps(BASELINE_CODEC.encode(baseline))
         self._execute("REPLACE INTO snapshots VALUES (?, ?)", session_id, text)
 
-    def load_head(self, session_id: str, subagent_id: str, directory: Path) -> HeadState | None:
+    def load_head(self, session_id: str, subagent_id: str, directory: Path) -> RecordedHead | None:
         """Return the HEAD last reported to a subagent, or else to its session (id "")."""
         sql = "SELECT head FROM heads WHERE session = ? AND subagent IN (?, '') AND directory = ?"
         rows = self._execute(f"{sql} ORDER BY subagent DESC", session_id, subagent_id, directory)
-        return get_head_codec().decode(records.parse_json(rows[0][0])) if rows else None
+        return _HEAD_CODEC.decode(records.parse_json(rows[0][0])) if rows else None
 
     def save_head(
-        self, session_id: str, subagent_id: str, directory: Path, head: HeadState
+        self, session_id: str, subagent_id: str, directory: Path, head: RecordedHead
     ) -> None:
-        values = (session_id, subagent_id, directory, json.dumps(get_head_codec().encode(head)))
+        values = (session_id, subagent_id, directory, json.dumps(_HEAD_CODEC.encode(head)))
         self._execute("REPLACE INTO heads VALUES (?, ?, ?, ?)", *values)
 
     def is_recorded_branch(
@@ -299,3 +472,10 @@ def find_session_records(session_id: str) -> list[Session]:
 def list_session_replicas(session: Session) -> list[Session]:
     """Return `session`, followed by its records in other stores."""
     return [session, *(s for s in find_session_records(session.id) if s.store is not session.store)]
+
+
+def record_created_worktree(paths: StatePaths, worktree_path: Path) -> None:
+    """Record the session that started this process, if any, as the worktree's creator."""
+    if session_id := get_current_session_id():
+        with suppress(WttError, OSError):
+            open_store(paths.state_directory).record_worktree_creator(worktree_path, session_id)

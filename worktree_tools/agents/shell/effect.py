@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from enum import Enum, auto
 
-from worktree_tools.sessions.shell import read_only_programs as programs
-from worktree_tools.sessions.shell.syntax import (
+from worktree_tools.agents.shell import read_only_programs as programs
+from worktree_tools.agents.shell.syntax import (
     get_node_text,
     parse_syntax_tree,
     split_plain_command,

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 lazy import glob
 
-from worktree_tools.errors import WttError
-from worktree_tools.sessions.shell.git_commands import (
+from worktree_tools.agents.shell.git_commands import (
     GitInvocation,
     parse_git_invocation,
     parse_wtt_args,
 )
-from worktree_tools.sessions.shell.parser import UNKNOWN, SimpleCommand, resolve_operand
-from worktree_tools.sessions.shell.read_only_programs import is_read_only, leaves_files_unchanged
+from worktree_tools.agents.shell.parser import UNKNOWN, SimpleCommand, resolve_operand
+from worktree_tools.agents.shell.read_only_programs import is_read_only, leaves_files_unchanged
+from worktree_tools.errors import WttError
 lazy from worktree_tools.repository import read_repository_snapshot
 
 _MAX_GLOB_MATCH_COUNT = 100

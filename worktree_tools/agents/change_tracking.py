@@ -5,15 +5,16 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from worktree_tools.agents.sessions import SessionScope
 from worktree_tools.fs import read_bytes_if_exists
-from worktree_tools.sessions.rows import (
+from worktree_tools.storage.sessions import (
     CLOCK_TICK_SECONDS,
     UNKNOWN_AUTHOR_ID,
     Edit,
     Evidence,
     Interval,
+    RecordedHead,
 )
-from worktree_tools.sessions.scope import SessionScope
 lazy from worktree_tools.git.refs import HeadState, read_head
 
 
@@ -123,6 +124,6 @@ def record_head(
     """Return the recorded HEAD and `head` if their branches differ. `peek` keeps the record."""
     with scope.store.database.begin_transaction():
         old_head = scope.store.load_head(session_id, subagent_id, scope.directory)
-        if old_head != head and not (peek and old_head):
-            scope.store.save_head(session_id, subagent_id, scope.directory, head)
-    return (old_head, head) if old_head and old_head.branch != head.branch else None
+        if old_head != RecordedHead(*head) and not (peek and old_head):
+            scope.store.save_head(session_id, subagent_id, scope.directory, RecordedHead(*head))
+    return (HeadState(*old_head), head) if old_head and old_head.branch != head.branch else None

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 lazy import tree_sitter
 
-from worktree_tools.errors import WttError
-from worktree_tools.sessions.shell.syntax import (
+from worktree_tools.agents.shell.syntax import (
     get_node_text,
     parse_syntax_tree,
     split_plain_command,
 )
+from worktree_tools.errors import WttError
 lazy from worktree_tools.repository import read_repository_snapshot
 
 UNKNOWN = "\0"  # Replaces each expansion whose value is not known.

@@ -1,1 +1,0 @@
-"""Agent sessions: their records, their notes and the write lease."""
