@@ -9,10 +9,10 @@ from worktree_tools.provision.worker_control import (
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.logs import BACKGROUND_WORK_SOURCE, clear_failures, log_failure
 from worktree_tools.storage.paths import Lock
-lazy from worktree_tools.checkpoints.store import delete_expired_checkpoint_refs
 lazy from worktree_tools.filetree.pool import ProgressCallback
 lazy from worktree_tools.provision.files.copy_plan import build_source_plan
 lazy from worktree_tools.provision.prebuilt.spare_refill import refill_spare_pools
+lazy from worktree_tools.snapshots.store import delete_expired_checkpoint_refs
 lazy from worktree_tools.trash.retention import prune_trash
 
 

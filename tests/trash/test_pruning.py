@@ -12,7 +12,7 @@ from tests.cleanup.scenarios import (
     read_snapshot,
 )
 from tests.support import Checkout
-from worktree_tools.checkpoints.capture import create_checkpoint
+from worktree_tools.snapshots.capture import create_checkpoint
 from worktree_tools.trash.retention import list_restorable_entries, prune_trash
 
 pytestmark = pytest.mark.usefixtures("no_worker")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.fs import is_directory, path_exists
 from worktree_tools.git.gitfile import read_gitfile
 from worktree_tools.git.index import list_filtered_paths, list_hidden_edits, list_index_entries
@@ -15,8 +16,7 @@ from worktree_tools.git.submodule_pins import exclude_outdated_submodules
 from worktree_tools.git.submodules import has_unpushed_commits, list_submodule_git_directories
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.provision.metadata import load_setup_record
-from worktree_tools.provision.proofs.caches import is_cache_path
-from worktree_tools.provision.proofs.reproducibility import is_dependency_path, is_reproducible
+from worktree_tools.provision.reproducibility import is_dependency_path, is_reproducible
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import TOOL_CACHE_DIRECTORY_NAME, WorktreePaths
 

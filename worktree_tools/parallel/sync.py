@@ -6,8 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from enum import StrEnum
 from typing import NamedTuple
 
-from worktree_tools.checkpoints.capture import capture_work_state, create_checkpoint
-from worktree_tools.checkpoints.store import CheckpointStore
 from worktree_tools.errors import ErrorCode, WttError, convert_exception
 from worktree_tools.formatting import format_truncated_list
 from worktree_tools.fs import acquire_lock
@@ -28,6 +26,8 @@ from worktree_tools.progress import NULL_REPORTER, ProgressReporter
 from worktree_tools.provision.dependencies.projects import list_install_input_pathspecs
 from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.repository import RepositorySnapshot
+from worktree_tools.snapshots.capture import capture_work_state, create_checkpoint
+from worktree_tools.snapshots.store import CheckpointStore
 from worktree_tools.stacks import record_base_commit, record_base_merged
 from worktree_tools.storage.paths import WorktreePaths
 lazy from worktree_tools.provision.setup import update_dependencies

@@ -31,7 +31,7 @@ from worktree_tools.provision.changes import (
 )
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import APPLY_DIRECTORY_PREFIX, Lock
-lazy from worktree_tools.checkpoints.capture import create_checkpoint
+lazy from worktree_tools.snapshots.capture import create_checkpoint
 
 _MAX_LISTED_PATH_COUNT = 20
 

@@ -61,6 +61,7 @@ class TrashEntry(NamedTuple):
     size_bytes: int | None = None  # None until the worker has measured it.
     deleted_paths: Sequence[str] = ()  # What the user had deleted from the reduced directories.
     is_pruned: bool = False  # Whether the worker has deleted the files that git can restore.
+    merge_commit: str | None = None  # The commit of the target that has the branch's work.
 
     @property
     def name(self) -> str:
@@ -118,6 +119,7 @@ ENTRY_FORMAT = records.RecordFormat(
         size_bytes=("size", records.define_optional(records.INTEGER)),
         deleted_paths=("deleted_paths", _STRINGS),
         is_pruned=("pruned", records.BOOLEAN),
+        merge_commit=("merge_commit", records.define_optional(records.STRING)),
     ),
     version=2,
 )

@@ -21,7 +21,7 @@ from worktree_tools.git.tree_files import list_tree_files
 from worktree_tools.process.inspection import is_directory_in_use
 from worktree_tools.provision.dependencies.projects import detect_checkout_projects
 from worktree_tools.provision.proofs.dependency_proof import DependencyProof, DependencyProver
-from worktree_tools.provision.proofs.reproducibility import is_dependency_path, is_reproducible
+from worktree_tools.provision.reproducibility import is_dependency_path, is_reproducible
 from worktree_tools.relative_paths import list_parent_paths
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.journal import EventKind, record_event

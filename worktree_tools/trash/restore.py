@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from worktree_tools.errors import ErrorCode, WttError
+from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.fs import acquire_lock, is_directory, path_exists
 from worktree_tools.git.config import add_config_values
 from worktree_tools.git.refs import resolve_commit, update_ref
@@ -15,7 +16,6 @@ from worktree_tools.process.spawning import format_wtt_command, quote_shell_word
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter
 from worktree_tools.provision.files.restored_files import find_restored_files, stage_restored_files
 from worktree_tools.provision.metadata import load_setup_record
-from worktree_tools.provision.proofs.caches import is_cache_path
 from worktree_tools.provision.setup import SetupResult, set_up_worktree
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.journal import EventKind, record_event

@@ -9,6 +9,7 @@ from worktree_tools.cli.output import CommandOutput, JsonObject, define_command
 from worktree_tools.cli.table import Column, TableRow, format_tab_separated, format_table
 from worktree_tools.cli.trash_completion import complete_trash_names
 from worktree_tools.errors import ErrorCode, WttError
+from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.formatting import (
     escape_control_characters,
     format_duration,
@@ -16,7 +17,6 @@ from worktree_tools.formatting import (
     format_truncated_list,
 )
 from worktree_tools.process.spawning import format_wtt_command
-from worktree_tools.provision.proofs.caches import is_cache_path
 from worktree_tools.repository import read_repository_snapshot
 from worktree_tools.trash.entry import (
     TrashEntry,

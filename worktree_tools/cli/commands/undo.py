@@ -2,8 +2,6 @@ import time
 
 import click
 
-from worktree_tools.checkpoints.store import Checkpoint, CheckpointStore
-from worktree_tools.checkpoints.undo import UndoResult, restore_checkpoint
 from worktree_tools.cli.output import CommandOutput, JsonObject, define_command
 from worktree_tools.cli.parameters import complete_worktree_names
 from worktree_tools.formatting import escape_control_characters, format_truncated_list
@@ -11,6 +9,8 @@ from worktree_tools.git.refs import HeadState
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.repository import read_repository_snapshot
+from worktree_tools.snapshots.restore import UndoResult, restore_checkpoint
+from worktree_tools.snapshots.store import Checkpoint, CheckpointStore
 
 
 @define_command("undo", example="wtt undo\nwtt undo --list fix-export\nwtt undo --to 12 fix-export")

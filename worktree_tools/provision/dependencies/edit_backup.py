@@ -37,7 +37,7 @@ lazy from worktree_tools.provision.dependencies.local_files import (
     scan_local_files,
     scan_path,
 )
-lazy from worktree_tools.provision.proofs.reproducibility import has_same_content
+lazy from worktree_tools.provision.reproducibility import has_same_content
 
 
 class _WrittenFiles(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from worktree_tools.ecosystems.directories import build_disposable_filter, is_dependency_path
+from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.filetree.manifest import Manifest, load_manifest
 from worktree_tools.filetree.scan import ChangeKind, diff_tree
 from worktree_tools.filetree.signature import pack_signature
@@ -13,8 +14,7 @@ from worktree_tools.git.index import list_hidden_edits, list_index_entries, star
 from worktree_tools.git.runner import Git
 from worktree_tools.git.status import start_status
 from worktree_tools.provision.context import SetupContext
-from worktree_tools.provision.proofs.caches import is_cache_path
-from worktree_tools.provision.proofs.reproducibility import is_reproducible
+from worktree_tools.provision.reproducibility import is_reproducible
 from worktree_tools.relative_paths import list_parent_paths
 from worktree_tools.storage.paths import BACKUP_DIRECTORY_NAME, RESTORE_DIRECTORY_NAME
 lazy from worktree_tools.provision.proofs.dependency_proof import DependencyProver

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from worktree_tools.config.settings import DependencyMethod
+from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.filetree.signature import pack_signature
 from worktree_tools.fs import stat_if_exists
 from worktree_tools.provision.dependencies.projects import select_active_projects
@@ -13,7 +14,6 @@ from worktree_tools.provision.files.copy_plan import CopyPlanEntry, build_source
 from worktree_tools.provision.files.copying import is_shared_entry
 from worktree_tools.provision.files.path_dependencies import list_external_dependencies
 from worktree_tools.provision.metadata import compute_file_digest
-from worktree_tools.provision.proofs.caches import is_cache_path
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import AGENT_SETTINGS_PATHS
 

@@ -8,8 +8,8 @@ lazy from fnmatch import fnmatchcase
 lazy from pathspec import GitIgnoreSpec
 
 from worktree_tools.ecosystems.directories import is_dependency_name, is_dependency_path
+from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.fs import convert_to_filesystem_text, read_user_text
-from worktree_tools.provision.proofs.caches import is_cache_path
 from worktree_tools.relative_paths import list_parent_paths
 from worktree_tools.storage.paths import PRIVATE_DIRECTORY_NAME
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.filetree.manifest import Side, load_manifest
 from worktree_tools.filetree.scan import ChangeKind, diff_tree
 from worktree_tools.fs import is_file, path_exists, write_atomically
@@ -16,7 +17,6 @@ from worktree_tools.provision.files.copying import (
 from worktree_tools.provision.files.staging import replace_file
 from worktree_tools.provision.findings import FindingCode
 from worktree_tools.provision.metadata import compute_file_digest
-from worktree_tools.provision.proofs.caches import is_cache_path
 
 
 def refresh_copied_files(context: SetupContext, entries: Iterable[CopyPlanEntry]) -> None:

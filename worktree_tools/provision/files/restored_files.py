@@ -19,7 +19,7 @@ from worktree_tools.storage.paths import (
     RESTORE_RECORD_NAME,
     TRASH_FILES_NAME,
 )
-lazy from worktree_tools.provision.proofs.reproducibility import has_same_content
+lazy from worktree_tools.provision.reproducibility import has_same_content
 
 
 class _RestoreRecord(NamedTuple):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from worktree_tools.ecosystems.directories import relocate_copy
 from worktree_tools.errors import ErrorCode, WttError
+from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.filetree.manifest import load_manifest, save_manifest
 from worktree_tools.filetree.pool import ProgressCallback
 from worktree_tools.filetree.removal import remove_tree
@@ -18,7 +19,6 @@ from worktree_tools.provision.context import SetupContext
 from worktree_tools.provision.files.env_file import SourceReferences, is_env_file, read_env_file
 from worktree_tools.provision.metadata import ProvisionedPath, ProvisionMethod
 from worktree_tools.provision.prebuilt.spares import stage_directory_copy
-from worktree_tools.provision.proofs.caches import is_cache_path
 from worktree_tools.storage.paths import STAGING_DIRECTORY_NAME
 lazy from worktree_tools.filetree.copy import copy_file
 lazy from worktree_tools.filetree.sync import sync_tree_until_stable

@@ -40,9 +40,9 @@ from worktree_tools.provision.prebuilt.spare_pool import (
 from worktree_tools.provision.worker_control import request_worker_run
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import Lock
+lazy from worktree_tools.filetree.caches import is_cache_path
 lazy from worktree_tools.filetree.sync import sync_tree_until_stable
 lazy from worktree_tools.process.inspection import can_see_other_processes, is_directory_in_use
-lazy from worktree_tools.provision.proofs.caches import is_cache_path
 
 # Development servers write to these directories of `node_modules` continuously.
 _VOLATILE_NAMES = frozenset({".cache", ".tmp", ".vite", ".vite-temp"})

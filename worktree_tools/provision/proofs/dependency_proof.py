@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from worktree_tools.ecosystems.base import Project
 from worktree_tools.ecosystems.directories import build_disposable_filter, find_reproducible_paths
+from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.filetree.manifest import load_manifest
 from worktree_tools.filetree.pool import ProgressCallback
 from worktree_tools.filetree.scan import ChangeKind, diff_tree
@@ -19,8 +20,7 @@ from worktree_tools.fs import is_file, is_symlink, path_exists
 from worktree_tools.provision.dependencies.reference_installs import find_reference_checkout
 from worktree_tools.provision.files.copy_plan import build_source_plan
 from worktree_tools.provision.metadata import SetupRecord, load_setup_record
-from worktree_tools.provision.proofs.caches import is_cache_path
-from worktree_tools.provision.proofs.reproducibility import has_recorded_digest, has_same_content
+from worktree_tools.provision.reproducibility import has_recorded_digest, has_same_content
 from worktree_tools.relative_paths import list_parent_paths
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import WorktreePaths

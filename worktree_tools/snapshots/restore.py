@@ -8,20 +8,6 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from worktree_tools.checkpoints.capture import (
-    MAX_FILE_BYTES,
-    OPERATION_DIRECTORY_NAMES,
-    capture_files,
-    capture_work_state,
-)
-from worktree_tools.checkpoints.store import (
-    MAX_AGE_DAYS,
-    Checkpoint,
-    CheckpointStore,
-    FileVersion,
-    WorkState,
-    list_file_versions,
-)
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.fs import acquire_lock, is_directory, remove_empty_parents, write_atomically
 from worktree_tools.git.checkout import list_obstructions
@@ -38,6 +24,20 @@ from worktree_tools.git.refs import HeadState, update_ref
 from worktree_tools.git.worktrees import Worktree, get_effective_branch
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.repository import RepositorySnapshot
+from worktree_tools.snapshots.capture import (
+    MAX_FILE_BYTES,
+    OPERATION_DIRECTORY_NAMES,
+    capture_files,
+    capture_work_state,
+)
+from worktree_tools.snapshots.store import (
+    MAX_AGE_DAYS,
+    Checkpoint,
+    CheckpointStore,
+    FileVersion,
+    WorkState,
+    list_file_versions,
+)
 
 
 class UndoErrorCode(StrEnum):

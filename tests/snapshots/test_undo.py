@@ -6,11 +6,11 @@ import time
 import pytest
 
 from tests.support import Checkout
-from worktree_tools.checkpoints import store
-from worktree_tools.checkpoints.capture import MAX_FILE_BYTES, create_checkpoint
-from worktree_tools.checkpoints.undo import restore_checkpoint
 from worktree_tools.git.runner import Git
 from worktree_tools.repository import read_repository_snapshot
+from worktree_tools.snapshots import store
+from worktree_tools.snapshots.capture import MAX_FILE_BYTES, create_checkpoint
+from worktree_tools.snapshots.restore import restore_checkpoint
 
 PATHS = ["a", "b", "d", "d/a", "d/e/f", "it's [1] *", "caf\udce9", ":colon", "line\nbreak"]
 GIT_COMMANDS = [

@@ -4,6 +4,7 @@ import filecmp
 from pathlib import Path
 
 from worktree_tools.ecosystems import directories
+from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.filetree.manifest import Side, load_manifest
 from worktree_tools.filetree.scan import diff_tree
 from worktree_tools.fs import is_directory, is_file, is_symlink, path_exists, read_bytes_if_exists
@@ -14,7 +15,6 @@ from worktree_tools.provision.metadata import (
     compute_file_digest,
     load_setup_record,
 )
-from worktree_tools.provision.proofs.caches import is_cache_path
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import WorktreePaths
 lazy from worktree_tools.provision.dependencies.reference_installs import list_reference_checkouts

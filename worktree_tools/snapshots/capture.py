@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from worktree_tools.checkpoints.store import Checkpoint, CheckpointStore, FileVersion, WorkState
 from worktree_tools.fs import acquire_lock
 from worktree_tools.git.index import list_hidden_edits, list_index_entries, may_have_hidden_edits
 from worktree_tools.git.index_state import start_index_state
 from worktree_tools.git.refs import resolve_commit
 from worktree_tools.git.runner import Git
 from worktree_tools.git.worktrees import Worktree, get_effective_branch
+from worktree_tools.snapshots.store import Checkpoint, CheckpointStore, FileVersion, WorkState
 
 MAX_FILE_BYTES = 10**7
 _MAX_TOTAL_BYTES = 10**8

@@ -1,12 +1,10 @@
 """Ignored paths that tools regenerate by themselves."""
 
-from worktree_tools.storage.paths import STAGING_DIRECTORY_NAME, TOOL_CACHE_DIRECTORY_NAME
-
 # Only unambiguous names: `build`, `dist`, `out` and `.cache` may contain anything.
-_CACHE_NAMES = frozenset(
+CACHE_NAMES = frozenset(
     {
-        STAGING_DIRECTORY_NAME,
-        TOOL_CACHE_DIRECTORY_NAME,
+        ".wtt-cache",
+        ".wtt-staging",
         ".DS_Store",
         ".eslintcache",
         ".import_linter_cache",
@@ -33,6 +31,4 @@ def is_cache_path(relative_path: str) -> bool:
     path = f"/{relative_path}/"
     if ".egg-info/" in path and "/site-packages/" not in path:  # An editable install's metadata.
         return True
-    return any(part in path for part in _CACHE_PATHS) or not _CACHE_NAMES.isdisjoint(
-        path.split("/")
-    )
+    return any(part in path for part in _CACHE_PATHS) or not CACHE_NAMES.isdisjoint(path.split("/"))
