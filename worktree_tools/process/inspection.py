@@ -201,6 +201,7 @@ def terminate_process_trees(is_selected: Callable[[int], bool]) -> None:
 
 def lower_own_priority() -> None:
     """Give this process the lowest CPU and best-effort I/O priority."""
-    os.nice(19)
+    with suppress(OSError):  # An agent's sandbox on macOS denies it.
+        os.nice(19)
     if sys.platform == "linux":
         _query_process(os.getpid(), lambda process: process.ionice(psutil.IOPRIO_CLASS_BE, 7))

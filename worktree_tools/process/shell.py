@@ -2,6 +2,7 @@
 
 import os
 import selectors
+import shlex
 import signal
 import subprocess
 import time
@@ -61,7 +62,7 @@ def run_shell_command(
     with (
         log_path.open("ab", buffering=0) as log_file,
         subprocess.Popen(
-            ["/bin/sh", "-c", command],
+            ["/bin/sh", "-c", _format_loader_exports(env) + command],
             cwd=cwd,
             env={**env, get_marker_variable(cwd): token},
             stdin=subprocess.DEVNULL,
@@ -113,6 +114,12 @@ def terminate_command_processes(
         return value is not None and token in (None, value)
 
     terminate_process_trees(is_from_command)
+
+
+def _format_loader_exports(env: Mapping[str, str]) -> str:
+    """Return commands that restore `DYLD_*`, which macOS removes when it starts /bin/sh."""
+    names = (name for name in env if name.startswith("DYLD_") and name.isidentifier())
+    return "".join(f"export {name}={shlex.quote(env[name])}; " for name in names)
 
 
 class _OutputCopier:

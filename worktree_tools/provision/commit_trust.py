@@ -1,25 +1,62 @@
-"""The rule that decides whether a commit may receive secrets and run code without consent."""
+"""The rule that decides whether a checkout may receive secrets and run code without consent.
 
-from worktree_tools.git.refs import is_ancestor
+A commit is trusted if every commit that it has beyond the trusted refs was created here from local
+work. A fetched commit arrives either as itself, which no reflog shows as created here, or as a
+copy. A rebased or cherry-picked copy has the author stamp of the original, and a squashed one has
+its changes.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from enum import StrEnum
+from functools import cached_property
+from pathlib import Path
+
+from worktree_tools.fs import read_bytes_if_exists, write_atomically
+from worktree_tools.git.worktrees import Worktree
 from worktree_tools.repository import RepositorySnapshot
+lazy from worktree_tools.git import provenance
+lazy from worktree_tools.git.config import read_config_values
 lazy from worktree_tools.git.fetch_head import list_fetched_branches
-lazy from worktree_tools.git.reflog import is_commit_created_locally
-lazy from worktree_tools.git.remotes import is_commit_on_remote_branch, list_remotes
+lazy from worktree_tools.git.remotes import list_remotes
+
+# Git leaves one of these while the changes of another commit are staged.
+_PENDING_COMMIT_FILES = ("MERGE_HEAD", "MERGE_MSG", "SQUASH_MSG", "CHERRY_PICK_HEAD")
+# Users commonly fetch pull requests to these names, which are not branches of the remote.
+_PULL_REQUEST_NAME = r"(pr|pull|mr|merge-requests)/\d+(/\w+)?"
+_MAX_VERDICT_COUNT = 2000
+_MAX_VERDICT_FILE_BYTES = 1 << 20
+
+
+class _Verdict(StrEnum):
+    """What is remembered about a commit, because reflogs and FETCH_HEAD do not last."""
+
+    TRUSTED = "trusted"  # With its ancestors.
+    FOREIGN = "foreign"  # Local commits must not contain its changes.
+    REVIEWED = "reviewed"  # Foreign, but the user has approved a copy of its changes.
 
 
 def is_trusted_commit(snapshot: RepositorySnapshot, commit: str) -> bool:
-    """Return whether `commit` is in the target, was created here, or is on a trusted remote."""
-    git, target = snapshot.git, snapshot.branches.get(snapshot.target)
-    if target and (commit == target.tip or is_ancestor(git, commit, target.tip)):
+    """Return whether `commit` contains no untrusted code, and remember the result."""
+    return commit in snapshot.target_tips or _TrustAnalysis(snapshot, commit).decide_trust()
+
+
+def is_trusted_worktree(snapshot: RepositorySnapshot, worktree: Worktree) -> bool:
+    """Like `is_trusted_commit` for HEAD, and for a merge or squash that is not committed yet."""
+    if not worktree.head:
         return True
-    if is_commit_created_locally(git, commit, snapshot.worktrees):
-        return True
-    remotes = list_trusted_remotes(snapshot)
-    # A bare clone has no remote-tracking branches, so FETCH_HEAD is the only evidence there.
-    return any(is_commit_on_remote_branch(git, commit, remote) for remote in remotes) or any(
-        commit in list_fetched_branches(fetching_git, remotes).values()
-        for fetching_git in (snapshot.current_git, git)
-    )
+    if any((worktree.git_directory / name).exists() for name in _PENDING_COMMIT_FILES):
+        return _TrustAnalysis(snapshot, worktree.head, worktree).decide_trust()
+    return is_trusted_commit(snapshot, worktree.head)
+
+
+def approve_worktree(snapshot: RepositorySnapshot, worktree: Worktree) -> None:
+    """Remember the user's consent to the commits that `worktree` has now."""
+    if worktree.head and not is_trusted_worktree(snapshot, worktree):
+        sources = _TrustAnalysis(snapshot, worktree.head, worktree).copied_commits
+        verdicts = dict.fromkeys(sources, _Verdict.REVIEWED) | {worktree.head: _Verdict.TRUSTED}
+        _save_verdicts(snapshot.paths.trust_verdicts, verdicts)
 
 
 def list_trusted_remotes(snapshot: RepositorySnapshot) -> list[str]:
@@ -28,3 +65,122 @@ def list_trusted_remotes(snapshot: RepositorySnapshot) -> list[str]:
     if snapshot.main_worktree is None and len(remotes) == 1:
         return remotes
     return [remote for remote in remotes if remote in (snapshot.remote, "upstream")]
+
+
+class _TrustAnalysis:
+    """The provenance of `tip`, and of the uncommitted changes in `pending_worktree`."""
+
+    def __init__(
+        self, snapshot: RepositorySnapshot, tip: str, pending_worktree: Worktree | None = None
+    ) -> None:
+        self._snapshot, self._tip, self._pending_worktree = snapshot, tip, pending_worktree
+        self._git = snapshot.git
+        self._verdicts = _load_verdicts(snapshot.paths.trust_verdicts)
+
+    def decide_trust(self) -> bool:
+        if self._verdicts.get(self._tip) == _Verdict.TRUSTED and not self._pending_worktree:
+            return True
+        if not all(commit in self._created_commits for commit in self._incoming_commits):
+            return False
+        verdicts = dict.fromkeys(self.copied_commits, _Verdict.FOREIGN)
+        is_trusted = not (verdicts or self._has_unknown_original())
+        if is_trusted and self._incoming_commits:
+            verdicts[self._tip] = _Verdict.TRUSTED
+        with suppress(OSError):  # A sandbox may deny it, and the next call decides again.
+            _save_verdicts(self._snapshot.paths.trust_verdicts, verdicts)
+        return is_trusted
+
+    @cached_property
+    def copied_commits(self) -> set[str]:
+        """The foreign commits whose changes the tip or the uncommitted files contain."""
+        if not (self._incoming_commits or self._pending_worktree):
+            return set()
+        foreign_commits = [
+            commit
+            for commit in self._candidate_commits
+            if commit not in self._created_commits
+            and self._verdicts.get(commit) != _Verdict.REVIEWED
+        ]
+        pending_git = self._pending_worktree.git if self._pending_worktree else None
+        return provenance.find_copied_commits(
+            self._git, foreign_commits, self._incoming_commits, pending_git
+        )
+
+    def _has_unknown_original(self) -> bool:
+        """Return whether a commit is a copy of one that is neither local work nor trusted."""
+        originals = self._reflog.original_stamps
+        stamps = {commit.author for commit in self._incoming_commits.values()} - originals
+        return bool(stamps - provenance.find_author_stamps(self._git, self._trusted_tips, stamps))
+
+    @cached_property
+    def _incoming_commits(self) -> Mapping[str, provenance.Commit]:
+        return provenance.read_commits(self._git, [self._tip], self._trusted_tips)
+
+    @cached_property
+    def _candidate_commits(self) -> Mapping[str, provenance.Commit]:
+        """Every commit beyond the trusted refs that the user could have copied from."""
+        tips = [self._tip, *self._snapshot.branch_tips.values()]
+        tips += self._select_commits(_Verdict.FOREIGN)
+        tips += provenance.list_fetched_tips(self._git, self._snapshot.worktrees)
+        return provenance.read_commits(self._git, tips, self._trusted_tips)
+
+    @cached_property
+    def _reflog(self) -> provenance.ReflogEvidence:
+        return provenance.read_reflog_evidence(self._git, self._snapshot.worktrees)
+
+    @cached_property
+    def _created_commits(self) -> set[str]:
+        return self._reflog.list_created_commits(self._candidate_commits)
+
+    @cached_property
+    def _trusted_tips(self) -> list[str]:
+        snapshot, remotes = self._snapshot, list_trusted_remotes(self._snapshot)
+        tips = [*snapshot.target_tips, *self._select_commits(_Verdict.TRUSTED)]
+        for remote in remotes:
+            tips += _list_remote_branch_tips(snapshot, remote)
+        # A bare clone has no remote-tracking branches, so FETCH_HEAD is the only evidence there.
+        if remotes and not snapshot.main_worktree:
+            for git in {snapshot.current_git, self._git}:
+                tips += list_fetched_branches(git, remotes).values()
+        return tips
+
+    def _select_commits(self, verdict: _Verdict) -> list[str]:
+        return [commit for commit, value in self._verdicts.items() if value == verdict]
+
+
+def _list_remote_branch_tips(snapshot: RepositorySnapshot, remote: str) -> Collection[str]:
+    """Return the tips of the branches of `remote`. Pull request refs do not count."""
+    prefix = f"refs/remotes/{remote}/"
+    non_branch_prefixes = tuple(
+        refspec.partition(":")[2].partition("*")[0]
+        for refspec in read_config_values(snapshot.git, f"remote.{remote}.fetch")
+        if ":" in refspec and re.match(r"\+?refs/", refspec) and "refs/heads/" not in refspec
+    )
+    return [
+        tip
+        for ref, tip in snapshot.branch_tips.items()
+        if ref.startswith(prefix)
+        and not ref.startswith(non_branch_prefixes)
+        and not re.fullmatch(_PULL_REQUEST_NAME, ref.removeprefix(prefix))
+    ]
+
+
+def _load_verdicts(path: Path) -> dict[str, str]:
+    """Read the lines `COMMIT VERDICT`, of which the last for a commit applies."""
+    text = (read_bytes_if_exists(path) or b"").decode(errors="replace")
+    return dict(re.findall(r"(?m)^([0-9a-f]{40,64}) (\w+)$", text)[-_MAX_VERDICT_COUNT:])
+
+
+def _save_verdicts(path: Path, verdicts: Mapping[str, _Verdict]) -> None:
+    """Append `verdicts`. An append needs no lock, and a lost verdict is only decided again."""
+    if not verdicts:
+        return
+    path.parent.mkdir(exist_ok=True)
+    with path.open("ab", buffering=0) as file:
+        file.write(_encode_verdicts(verdicts))
+        if file.tell() > _MAX_VERDICT_FILE_BYTES:
+            write_atomically(path, _encode_verdicts(_load_verdicts(path)))
+
+
+def _encode_verdicts(verdicts: Mapping[str, str]) -> bytes:
+    return "".join(f"{commit} {verdict}\n" for commit, verdict in verdicts.items()).encode()

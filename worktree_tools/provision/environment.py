@@ -12,7 +12,9 @@ from worktree_tools.process.spawning import get_child_environment
 from worktree_tools.provision.allocation import BASE_PORTS, get_allocation
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import TOOL_CACHE_DIRECTORY_NAME
-lazy from worktree_tools.ecosystems.environment import PATH_LIST_VARIABLES, isolate_environment
+lazy from worktree_tools.ecosystems.directories import is_dependency_name, is_dependency_path
+lazy from worktree_tools.ecosystems.environment import isolate_environment
+lazy from worktree_tools.git.index import list_index_entries
 lazy from worktree_tools.process.inspection import get_process_environment, iterate_ancestor_pids
 
 _DROPPED_PREFIXES = (
@@ -20,6 +22,8 @@ _DROPPED_PREFIXES = (
     *("PRE_COMMIT", "_PRE_COMMIT", "WTT_SKIP"),
 )
 _KEPT_NAMES = ("PRE_COMMIT_HOME", "PRE_COMMIT_COLOR", "PRE_COMMIT_ALLOW_NO_CONFIG")
+# The state of the caller's shell, and our own variables, name other checkouts on purpose.
+_UNREDIRECTED_NAME = r"_|HOME|PWD|OLDPWD|(WTT|DIRENV|__MISE|_OLD_VIRTUAL)_.*"
 
 
 def get_worktree_variables(snapshot: RepositorySnapshot, worktree: Worktree) -> dict[str, str]:
@@ -77,9 +81,9 @@ def _isolate_caller_environment(snapshot: RepositorySnapshot, worktree: Worktree
     environment = build_caller_environment()
     if not snapshot.find_worktree_at(worktree.path):
         snapshot = snapshot.reload()
-    for name in environment.keys() & PATH_LIST_VARIABLES:
-        entries = environment[name].split(os.pathsep)
-        environment[name] = os.pathsep.join(_redirect_path(snapshot, e, worktree) for e in entries)
+    for name, value in environment.items():
+        if "/" in value and not re.fullmatch(_UNREDIRECTED_NAME, name):
+            environment[name] = _redirect_variable(snapshot, worktree, name, value)
     cache_directory = worktree.path / TOOL_CACHE_DIRECTORY_NAME
     environment = isolate_environment(environment, worktree.path, cache_directory)
     if any(str(cache_directory) in value for value in environment.values()):
@@ -88,13 +92,53 @@ def _isolate_caller_environment(snapshot: RepositorySnapshot, worktree: Worktree
     return environment
 
 
-def _redirect_path(snapshot: RepositorySnapshot, entry: str, worktree: Worktree) -> str:
-    if os.path.isabs(entry):
-        for path in (Path(os.path.normpath(entry)), Path(os.path.realpath(entry))):
-            owner = snapshot.find_containing_worktree(path)
-            if owner and path.is_relative_to(owner.path):
-                return str(worktree.path / path.relative_to(owner.path))
-    return entry
+def _redirect_variable(
+    snapshot: RepositorySnapshot, worktree: Worktree, name: str, value: str
+) -> str:
+    """Redirect the paths in `value`: entries of a list, and operands as in `--require /app/x`."""
+
+    def redirect_text(text: str) -> str:
+        path = _redirect_path(snapshot, worktree, text, is_search_path=name.endswith("PATH"))
+        return f"{path}{'/' * text.endswith('/')}" if path else text
+
+    def redirect_entry(entry: str) -> str:
+        if re.match("/[^/]", entry) and (" " not in entry or os.path.lexists(entry)):
+            return redirect_text(entry)
+        checkouts = [re.escape(str(w.path)) for w in snapshot.worktrees if str(w.path) in entry]
+        if not checkouts:
+            return entry
+        start, rest = r"(?:(?<![\w.-])|(?<=-[A-Z]))", r"""[^\s"',;?]*"""
+        pattern = f"{start}(?:{'|'.join(sorted(checkouts, reverse=True))}){rest}"
+        return re.sub(pattern, lambda match: redirect_text(match[0]), entry)
+
+    return os.pathsep.join(map(redirect_entry, value.split(os.pathsep)))
+
+
+def _redirect_path(
+    snapshot: RepositorySnapshot, worktree: Worktree, text: str, *, is_search_path: bool
+) -> Path | None:
+    """Return the equivalent in `worktree` of the absolute path `text`, or None to keep it."""
+    for path in (Path(os.path.normpath(text)), Path(os.path.realpath(text))):
+        owner = snapshot.find_containing_worktree(path)
+        if not (owner and path.is_relative_to(owner.path)):
+            continue
+        if owner.path == worktree.path or path.is_relative_to(snapshot.common_directory):
+            return None
+        relative_path = path.relative_to(owner.path)
+        own_path = worktree.path / relative_path
+        if own_path.exists() or not path.exists() or (is_search_path and path.is_dir()):
+            return own_path
+        # A key or a data set that only the other checkout has must stay reachable.
+        return own_path if _is_code_path(owner, relative_path) else None
+    return None
+
+
+def _is_code_path(checkout: Worktree, relative_path: Path) -> bool:
+    """Return whether `relative_path` is tracked, or is in a dependency directory."""
+    return any(
+        is_dependency_name(path.name) or is_dependency_path(checkout.path / path)
+        for path in (relative_path, *relative_path.parents[:-1])
+    ) or bool(list_index_entries(checkout.git, f":(literal){relative_path}"))
 
 
 def _deactivate_hook_virtualenv(environment: dict[str, str]) -> None:

@@ -1,31 +1,64 @@
 """Selection of the ignored paths that a worktree receives from the source checkout."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from worktree_tools.ecosystems.base import Project
-from worktree_tools.ecosystems.directories import is_dependency_name
-from worktree_tools.ecosystems.registry import TOOL_CONFIG_PATHS, is_tool_config_name
+from worktree_tools.ecosystems.directories import is_dependency_name, is_dependency_path
+from worktree_tools.formatting import format_truncated_list
 from worktree_tools.fs import list_directory
 from worktree_tools.git import index
 from worktree_tools.git.hooks import find_generated_hooks_directory
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.provision.dependencies.projects import detect_checkout_projects
 from worktree_tools.provision.files import path_patterns
-from worktree_tools.provision.files.env_file import is_env_file
 from worktree_tools.provision.files.path_patterns import INCLUDE_FILE_NAME
 from worktree_tools.provision.findings import Finding, FindingCode
-from worktree_tools.relative_paths import list_parent_paths
+from worktree_tools.provision.proofs.caches import is_cache_path
+from worktree_tools.relative_paths import is_env_file, list_parent_paths
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import AGENT_SETTINGS_PATHS
 
 COPY_KEY, LINK_KEY, CUSTOM_KEY = "worktree.copy", "worktree.link", "worktree.dependencies"
 
-_PRE_COMMIT_CONFIG_NAME = ".pre-commit-config.yaml"  # Nix and devenv generate it.
-_PRODUCTION_ENV_PREFIX = ".env.prod"
+# Files that tools read and that projects often ignore, since they hold credentials or local paths.
+_LOCAL_CONFIG_NAMES = frozenset(
+    {
+        *(".npmrc", ".yarnrc", ".yarnrc.yml", "bunfig.toml", "uv.toml", "poetry.toml"),
+        *("auth.json", "local.properties", "gradle.properties", "CMakeUserPresets.json"),
+        *("go.work", "go.work.sum", ".tool-versions", ".nvmrc", ".node-version"),
+        *(".python-version", ".ruby-version", ".mcp.json", "local_settings.py"),
+        *("local.settings.json", ".pre-commit-config.yaml"),  # Nix and devenv generate the last.
+    }
+)
+# Relative to a project.
+_LOCAL_CONFIG_PATHS = (
+    *(".cargo/config.toml", ".cargo/config", ".bundle/config"),
+    *("config/master.key", "config/database.yml"),
+    *("config/credentials/development.key", "config/credentials/test.key"),
+)
+# An env file with any other word in its name may be for a deployed environment.
+_DEVELOPMENT_WORDS = frozenset(
+    {
+        *("env", "envrc", "flaskenv", "vars", "local", "localhost", "override", "overrides"),
+        *("dev", "devel", "develop", "development", "devcontainer", "docker", "compose", "debug"),
+        *("test", "tests", "testing", "e2e", "integration", "dusk", "ci"),
+        *("example", "sample", "template", "default", "defaults", "dist", "schema"),
+    }
+)
+_DEPLOYMENT_WORDS = frozenset(
+    {"prod", "production", "prd", "preprod", "staging", "stage", "stg", "live", "uat", "qa"}
+)
+# Ignored files that no command needs, or, for SQLite, that the database step copies.
+_UNREPORTED_PATH = (
+    r"(^|/)(\.wtt[^/]*|\.idea|\.coverage|htmlcov|coverage|\.hypothesis|\.tox|\.nox|Thumbs\.db)$"
+    r"|\.(pyc|log|swp|sqlite3(-\w+)?)$"
+)
+_MAX_REPORTED_PATH_COUNT = 12
 
 
 class CopyPlanEntry(NamedTuple):
@@ -104,25 +137,77 @@ def validate_copy_plan(
     return accepted, findings
 
 
+def is_development_env_file(path: str) -> bool:
+    """Return whether `path` is an env file that every worktree receives by default."""
+    # As in `deploy/production/.env`, a directory may name the environment.
+    *directories, name = path.lower().split("/")
+    is_deployed = not _DEPLOYMENT_WORDS.isdisjoint(directories)
+    return is_env_file(path) and not is_deployed and _split_words(name) <= _DEVELOPMENT_WORDS
+
+
 def find_skipped_env_files(
     snapshot: RepositorySnapshot,
     worktree: Worktree,
     ignored_paths: Iterable[str],
     entries: Iterable[CopyPlanEntry],
 ) -> Iterator[Finding]:
-    """Yield a finding for each production `.env` file that detection has left out of `entries`."""
+    """Yield a finding for each env file that detection has left out of `entries`."""
+    if snapshot.config.copy_patterns is not None:
+        return
     planned_paths = {entry.path for entry in entries}
-    for path in ignored_paths if snapshot.config.copy_patterns is None else ():
-        if (
-            os.path.basename(path).startswith(_PRODUCTION_ENV_PREFIX)
-            and planned_paths.isdisjoint([path, *list_parent_paths(path)])
-            and not os.path.lexists(worktree.path / path)
-        ):
+    for path in filter(is_env_file, ignored_paths):
+        is_planned = not planned_paths.isdisjoint([path, *list_parent_paths(path)])
+        is_present = os.path.lexists(worktree.path / path)
+        if not (is_planned or is_present or is_development_env_file(path)):
             predicate = (
-                "was not copied, because it may contain production secrets. "
+                "was not copied, because it may contain the secrets of a deployed environment. "
                 f"To copy it, add it to {INCLUDE_FILE_NAME}."
             )
             yield CopyPlanEntry(path).build_finding(FindingCode.SKIPPED, predicate)
+
+
+def list_uncopied_paths(snapshot: RepositorySnapshot) -> list[str]:
+    """Return the source's ignored paths that a new worktree does not receive, except caches."""
+    if not (source := snapshot.source) or source.is_missing:
+        return []
+    planned_paths = {entry.path for entry in build_source_plan(snapshot).entries}
+    planned_parents = {parent for path in planned_paths for parent in list_parent_paths(path)}
+    listed = {path.rstrip("/") for path in index.start_ignored_listing(source.git).wait()}
+    pending = [path for path in listed if listed.isdisjoint(list_parent_paths(path))]
+    checkouts = {snapshot.worktree_root, *(worktree.path for worktree in snapshot.worktrees)}
+    paths = []
+    for path in pending:
+        origin = source.path / path
+        if path in planned_paths or origin in checkouts or _is_unreported_path(origin, path):
+            continue
+        if not origin.is_dir(follow_symlinks=False):
+            paths.append(path)
+            continue
+        children = [f"{path}/{name}" for name in list_directory(origin)]
+        if path in planned_parents or _contains_checkout(snapshot, origin):
+            pending += children
+        elif not all(_is_unreported_path(source.path / child, child) for child in children):
+            paths.append(f"{path}/")
+    return sorted(paths, key=lambda path: (path.endswith("/"), path.count("/"), path))
+
+
+def describe_uncopied_paths(snapshot: RepositorySnapshot, output: str = "") -> str:
+    """Name the paths of `list_uncopied_paths` with the remedy, or return "" if there are none.
+
+    The list is truncated, so the paths that a failed command's `output` mentions come first.
+    """
+    paths = sorted(list_uncopied_paths(snapshot), key=lambda path: Path(path).name not in output)
+    if not paths:
+        return ""
+    line = "/" + re.sub(r"[][*?\\]", r"\\\g<0>", paths[0])
+    remedy = f"add a line such as `{line}` to {INCLUDE_FILE_NAME}"
+    if snapshot.config.copy_patterns is not None:
+        remedy = f"add it to `{COPY_KEY}`, which replaces {INCLUDE_FILE_NAME}"
+    names = format_truncated_list(paths, _MAX_REPORTED_PATH_COUNT)
+    return (
+        f"These ignored paths are not copied to worktrees or merge checks: {names}. "
+        f"If a command needs one, {remedy}."
+    )
 
 
 @lru_cache(maxsize=1)
@@ -150,13 +235,32 @@ def _detect_entries(
     # The top directory is listed too, so that a path there that is not ignored gets a finding.
     for path in (entry.rstrip("/") for entry in (*sorted(os.listdir(source)), *ignored_paths)):
         directory, name = os.path.split(path)
-        is_secret = is_env_file(name) and not name.startswith(_PRODUCTION_ENV_PREFIX)
-        is_local_config = is_secret or is_tool_config_name(name) or path == _PRE_COMMIT_CONFIG_NAME
-        if is_dependency_name(name) or (is_local_config and not (source / path).is_dir()):
+        is_config_file = _is_default_config_file(path) and not (source / path).is_dir()
+        if is_config_file or is_dependency_name(name):
             yield CopyPlanEntry(path, None, directory)
     for root in dict.fromkeys([".", *(project.root for project in projects)]):
-        paths = (os.path.normpath(f"{root}/{path}") for path in TOOL_CONFIG_PATHS)
+        paths = (os.path.normpath(f"{root}/{path}") for path in _LOCAL_CONFIG_PATHS)
         yield from _find_ignored_files(source, ignored_paths, paths)
+
+
+def _is_default_config_file(path: str) -> bool:
+    name = os.path.basename(path)
+    if is_env_file(name):
+        return is_development_env_file(path)
+    if ".local." in name or ".override." in name:
+        return _DEPLOYMENT_WORDS.isdisjoint(_split_words(name))
+    return name in _LOCAL_CONFIG_NAMES
+
+
+def _split_words(text: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", text.lower()))
+
+
+def _is_unreported_path(origin: Path, path: str) -> bool:
+    """Return whether `path` is a cache, or dependencies that setup installs or reports."""
+    if is_cache_path(path) or re.search(_UNREPORTED_PATH, path):
+        return True
+    return origin.is_dir() and (is_dependency_name(origin.name) or is_dependency_path(origin))
 
 
 def _find_ignored_files(
