@@ -22,6 +22,7 @@ from worktree_tools.git_hooks.record import InstallationKind, load_installation
 from worktree_tools.merge.gate_scope import has_merge_checks
 from worktree_tools.process.caller import format_approval_remedy
 from worktree_tools.process.spawning import format_wtt_command, quote_shell_word
+from worktree_tools.provision.files.copy_plan import describe_uncopied_paths
 from worktree_tools.provision.prebuilt.spare_policy import measure_spares
 from worktree_tools.provision.readiness import find_readiness_problems
 from worktree_tools.repository import RepositorySnapshot
@@ -168,6 +169,11 @@ def _diagnose_worktrees(snapshot: RepositorySnapshot) -> Iterator[Diagnostic]:
         yield Diagnostic(Severity.OK, f"{ready_count} ready, in addition to the main checkout.")
 
 
+def _diagnose_ignored_paths(snapshot: RepositorySnapshot) -> Iterator[Diagnostic]:
+    if message := describe_uncopied_paths(snapshot, limit=None):
+        yield Diagnostic(Severity.NOTE, message)
+
+
 def _diagnose_cloning(snapshot: RepositorySnapshot) -> Iterator[Diagnostic]:
     root = snapshot.worktree_root
     existing_directory = next(path for path in (root, *root.parents) if path.exists())
@@ -226,6 +232,7 @@ _TOPICS: dict[str, Callable[[RepositorySnapshot], Iterator[Diagnostic]]] = {
     "agents": _diagnose_agents,
     "state": _diagnose_database,
     "worktrees": _diagnose_worktrees,
+    "ignored": _diagnose_ignored_paths,
     "cloning": _diagnose_cloning,
     "failures": _diagnose_failures,
     "disk": _diagnose_disk_usage,

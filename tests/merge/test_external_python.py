@@ -70,3 +70,18 @@ def test_existing_sitecustomize_and_search_path_are_kept(
     site_packages.write_files({"sitecustomize.py": "OK = True\n"})
     Checkout(tmp_path).write_files({"library/value.py": "from sitecustomize import OK\n"})
     unconfigured_project.run_wtt("check", env={"PYTHONPATH": str(tmp_path / "library")})
+
+
+@pytest.mark.parametrize("form", EDITABLE_INSTALLS)
+def test_check_that_replaces_pythonpath_cannot_pass_on_another_checkout(
+    unconfigured_project, site_packages, form, monkeypatch
+):
+    project, python = unconfigured_project, site_packages.path.parents[2] / "bin/python"
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    install_editable(site_packages, form, project)
+    project.configure_commands(f"PYTHONPATH=tests {python} -c 'import value; assert value.OK'")
+    project.create_branch("breaks", {MODULE: "OK = False\n"})
+    result = project.run_wtt("merge", "breaks", status=1)
+    assert f"imported {project / MODULE}" in result.stdout + result.stderr
+    project.configure_commands(f"PYTHONPATH=tests:$PYTHONPATH {python} -c 'import value'")
+    assert project.merge_for_reasons("breaks") == [None]

@@ -17,7 +17,7 @@ FORK_ROUTES = {
     "cherry-pick-of-deleted-source": "git cherry-pick pr; git branch -D pr; git fetch . main",
     "am": "git format-patch -1 --stdout pr | git am -3; git branch -D pr; git fetch . main",
     "squash": "git merge --squash pr; git commit -m mine",
-    "squashing-pull": "git branch -D pr; git pull --no-rebase --squash ../../fork pr; git commit -m x",
+    "pull-squash": "git branch -D pr; git pull --no-rebase --squash ../../fork pr; git commit -m x",
     "staged-squash": "git merge --squash pr",
     "staged-merge": "git merge --no-commit pr",
     "file-checkout": "git checkout pr -- install.sh; git commit -m mine",

@@ -77,3 +77,23 @@ def test_exec_all_continues_after_a_failure_and_skips_untrusted_worktrees(repo):
     statuses = {row["branch"]: row["status"] for row in json.loads(result.stdout)["results"]}
     assert statuses == {"main": 0, "one": 1, "two": 0}
     assert "Skipped fork" in result.stderr
+
+
+def test_every_variable_that_leads_into_another_checkout_is_redirected(repo):
+    repo.commit({"src/hook.js": "", "removed/a": "", ".gitignore": "*.pem\nnode_modules/\n"})
+    worktree = repo.create_worktree("fix")
+    worktree.run_git("rm", "-r", "removed")
+    repo.write_files({"key.pem": "", "node_modules/.bin/tool": ""})
+    templates = {
+        "NX_WORKSPACE_ROOT_PATH": "{0}",
+        "SOURCES": "/usr/lib:{0}/src/:{0}/removed:{0}/node_modules/.bin:{0}/new.log",
+        "NODE_OPTIONS": "--require {0}/src/hook.js --title=x",
+        "CFLAGS": "-I{0}/src",
+        "CONFIG_URL": "file://{0}/src/hook.js?raw",
+    }
+    kept = {"KEY_PATH": f"{repo.path}/key.pem", "HOOKS": f"{repo.path}/.git/hooks"}
+    kept |= {"SIBLING": f"--root={repo.path}-other/src", "OLDPWD": str(repo.path)}
+    env = kept | {name: text.format(repo.path) for name, text in templates.items()}
+    exports = worktree.run_json("env", env=env)
+    expected = {name: text.format(worktree.path) for name, text in templates.items()}
+    assert {name: exports[name] for name in env if name in exports} == expected

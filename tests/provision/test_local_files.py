@@ -128,3 +128,25 @@ def test_killed_checkout_is_not_ready_until_the_remedy_has_run(app):
     app.run_shell(remedy)
     assert app.run_json("setup", "fix")["ready"]
     assert (path / "zz").read_text() == "2"
+
+
+def test_default_copy_has_development_settings_and_names_every_other_path(repo):
+    copied = [".env.local", ".env.test", "web/.dev.vars", ".mcp.json", "config/master.key"]
+    copied += ["config/database.yml", "config/credentials/test.key", "dev.env"]
+    copied += ["compose.override.yaml", "web/settings.local.json"]
+    env_files = [".env.staging", ".env.live", ".env.eu-west", ".env.production.local", "app.env"]
+    env_files += ["web/.dev.vars.staging", "production/.env"]
+    others = ["config/credentials/production.key", "compose.prod.override.yaml", "licence.bin"]
+    caches = ["web/__pycache__/a.pyc", "debug.log"]
+    tracked = dict.fromkeys(["web/a", "config/a", "production/a"], "")
+    ignored = [*copied, *env_files, *others, *caches, "data/"]
+    repo.commit({".gitignore": "\n".join(ignored), **tracked})
+    repo.write_files(dict.fromkeys([*ignored[:-1], "data/rows.csv"], "A=1\n"))
+    result = repo.run_json("new", "fix")
+    assert {entry["path"] for entry in result["placed"]} == set(copied)
+    assert {f["path"] for f in result["findings"] if f["code"] == "skipped"} == set(env_files)
+    checks = repo.run_json("doctor", status=None)["checks"]
+    (message,) = (check["message"] for check in checks if check["topic"] == "ignored")
+    named_paths = message.split(": ")[1].partition(". If")[0].split(", ")
+    assert set(named_paths) == {*env_files, *others, "data/"}
+    assert ".worktreeinclude" in message

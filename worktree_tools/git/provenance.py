@@ -51,7 +51,7 @@ class ReflogEvidence(NamedTuple):
     rewrites: list[tuple[str, str]]  # The new tip and the message of each.
 
     def list_created_commits(self, commits: Mapping[str, Commit]) -> set[str]:
-        """Return the commits that were created here, with those of `commits` that a rewrite made."""
+        """Return the commits created here, including those of `commits` that a rewrite made."""
         created_commits = set(self.created_commits)
         for tip, message in self.rewrites:
             current = tip

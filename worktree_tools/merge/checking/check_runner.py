@@ -1,6 +1,5 @@
 """Running the setup and the check commands of one worktree under `merge.timeout`."""
 
-import os
 import textwrap
 import time
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from functools import cached_property
 
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.git.worktrees import Worktree
+from worktree_tools.merge.checking.python_imports import monitor_python_imports
 from worktree_tools.merge.results import CheckFailure, MergeReason
 from worktree_tools.process.shell import CancellationCheck, run_shell_command
 from worktree_tools.progress import ProgressReporter
@@ -17,7 +17,10 @@ from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.logs import create_log_file
 
 MAX_DETAIL_LINE_COUNT = 30
-_PYTHON_STARTUP_DIRECTORY = os.path.join(os.path.dirname(__file__), "python_startup")
+_IMPORT_REMEDY = (
+    "Its Python has an editable install of that checkout, and the command replaces PYTHONPATH. "
+    'Keep the inherited value, as in `PYTHONPATH="tests:$PYTHONPATH"`.'
+)
 
 
 class CheckRunner:
@@ -47,15 +50,21 @@ class CheckRunner:
 
     def run_check(self, command: str) -> CheckFailure | None:
         self._progress.report_message(f"$ {command}")
-        result = run_shell_command(
-            command,
-            cwd=self._worktree.path,
-            env=self._environment,
-            log_path=self.log_path,
-            timeout=self._timeout,
-            progress=self._progress,
-            check_cancelled=self._check_cancelled,
-        )
+        with monitor_python_imports(self._snapshot, self._worktree) as monitor:
+            result = run_shell_command(
+                command,
+                cwd=self._worktree.path,
+                env=monitor.extend_environment(self._environment),
+                log_path=self.log_path,
+                timeout=self._timeout,
+                progress=self._progress,
+                check_cancelled=self._check_cancelled,
+            )
+            if path := monitor.find_foreign_import():
+                cause = f"`{command}` imported {path}, which is in another checkout"
+                return CheckFailure(
+                    MergeReason.CHECKS_FAILED, cause, _IMPORT_REMEDY, str(self.log_path), command
+                )
         if result.succeeded:
             return None
         # A shell reports a command that a signal ended with a status above 128.
@@ -70,13 +79,7 @@ class CheckRunner:
     def _environment(self) -> dict[str, str]:
         """Read on first use, because it activates the virtualenv that the setup creates."""
         environment = build_command_environment(self._snapshot, self._worktree)
-        checkouts = dict.fromkeys(str(w.path) for w in (self._worktree, *self._snapshot.worktrees))
-        python_path = filter(None, (_PYTHON_STARTUP_DIRECTORY, environment.get("PYTHONPATH")))
-        return environment | {
-            "WTT_BASE": self._base_commit,
-            "WTT_CHECKOUTS": "\n".join(checkouts),
-            "PYTHONPATH": os.pathsep.join(python_path),
-        }
+        return environment | {"WTT_BASE": self._base_commit}
 
 
 def convert_setup_findings(findings: Sequence[Finding]) -> CheckFailure | None:

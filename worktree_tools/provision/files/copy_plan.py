@@ -9,16 +9,17 @@ from typing import NamedTuple
 
 from worktree_tools.ecosystems.base import Project
 from worktree_tools.ecosystems.directories import is_dependency_name, is_dependency_path
-from worktree_tools.formatting import format_truncated_list
+from worktree_tools.filetree.caches import is_cache_path
+from worktree_tools.formatting import escape_control_characters
 from worktree_tools.fs import list_directory
 from worktree_tools.git import index
 from worktree_tools.git.hooks import find_generated_hooks_directory
 from worktree_tools.git.worktrees import Worktree
+from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.provision.dependencies.projects import detect_checkout_projects
 from worktree_tools.provision.files import path_patterns
 from worktree_tools.provision.files.path_patterns import INCLUDE_FILE_NAME
 from worktree_tools.provision.findings import Finding, FindingCode
-from worktree_tools.provision.proofs.caches import is_cache_path
 from worktree_tools.relative_paths import is_env_file, list_parent_paths
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import AGENT_SETTINGS_PATHS
@@ -58,7 +59,6 @@ _UNREPORTED_PATH = (
     r"(^|/)(\.wtt[^/]*|\.idea|\.coverage|htmlcov|coverage|\.hypothesis|\.tox|\.nox|Thumbs\.db)$"
     r"|\.(pyc|log|swp|sqlite3(-\w+)?)$"
 )
-_MAX_REPORTED_PATH_COUNT = 12
 
 
 class CopyPlanEntry(NamedTuple):
@@ -191,10 +191,12 @@ def list_uncopied_paths(snapshot: RepositorySnapshot) -> list[str]:
     return sorted(paths, key=lambda path: (path.endswith("/"), path.count("/"), path))
 
 
-def describe_uncopied_paths(snapshot: RepositorySnapshot, output: str = "") -> str:
+def describe_uncopied_paths(
+    snapshot: RepositorySnapshot, output: str = "", *, limit: int | None = 10
+) -> str:
     """Name the paths of `list_uncopied_paths` with the remedy, or return "" if there are none.
 
-    The list is truncated, so the paths that a failed command's `output` mentions come first.
+    At most `limit` are named, and those that a failed command's `output` mentions come first.
     """
     paths = sorted(list_uncopied_paths(snapshot), key=lambda path: Path(path).name not in output)
     if not paths:
@@ -203,7 +205,9 @@ def describe_uncopied_paths(snapshot: RepositorySnapshot, output: str = "") -> s
     remedy = f"add a line such as `{line}` to {INCLUDE_FILE_NAME}"
     if snapshot.config.copy_patterns is not None:
         remedy = f"add it to `{COPY_KEY}`, which replaces {INCLUDE_FILE_NAME}"
-    names = format_truncated_list(paths, _MAX_REPORTED_PATH_COUNT)
+    names = ", ".join(map(escape_control_characters, paths[:limit]))
+    if limit and len(paths) > limit:
+        names += f" and {len(paths) - limit} more, which `{format_wtt_command('doctor')}` lists"
     return (
         f"These ignored paths are not copied to worktrees or merge checks: {names}. "
         f"If a command needs one, {remedy}."

@@ -74,6 +74,13 @@ def redirect_imports() -> None:
             redirect_finder(finder)
 
 
+def restore_bytecode_settings() -> None:
+    """Stop the recording of imports, which only a Python that runs without this module needs."""
+    if os.path.basename(getattr(sys, "pycache_prefix", None) or "").startswith("wtt-bytecode-"):
+        sys.pycache_prefix = None
+        sys.dont_write_bytecode |= bool(os.environ.get("WTT_DONT_WRITE_BYTECODE"))
+
+
 def import_shadowed_module() -> None:
     """Import the `sitecustomize` that the interpreter would have found without this one."""
     own_module = sys.modules.pop(__name__)
@@ -89,4 +96,5 @@ def import_shadowed_module() -> None:
 sys.path.remove(os.path.dirname(__file__))
 if _CHECKOUTS[0]:
     redirect_imports()
+    restore_bytecode_settings()
 import_shadowed_module()
