@@ -16,9 +16,9 @@ from worktree_tools.formatting import format_size
 from worktree_tools.git.config import get_git_version
 from worktree_tools.git.hooks import list_hook_programs
 from worktree_tools.git.index import start_tracked_listing
-from worktree_tools.git_hooks import verification
+from worktree_tools.git_hooks import installer
 from worktree_tools.git_hooks.pre_commit import list_required_stages
-from worktree_tools.git_hooks.record import InstallationKind, load_installation
+from worktree_tools.git_hooks.repair import InstallationKind, load_installation
 from worktree_tools.merge.gate_scope import has_merge_checks
 from worktree_tools.process.caller import format_approval_remedy
 from worktree_tools.process.spawning import format_wtt_command, quote_shell_word
@@ -93,11 +93,11 @@ def _diagnose_hooks(snapshot: RepositorySnapshot) -> Iterator[Diagnostic]:
             if (has_own_config or worktree.path == snapshot.work_tree) and not worktree.is_missing:
                 gits[worktree.path] = worktree.git
         for git in gits.values():
-            verification.verify_hooks_run(snapshot.repository, git, installation)
+            installer.verify_hooks_run(snapshot.repository, git, installation)
     if installation and installation.kind is not InstallationKind.GATE_ONLY:
         yield Diagnostic(Severity.OK, f"Git runs all {len(installation.hooks)} of our hooks.")
     elif stages := list_required_stages(snapshot.source_directory):
-        verification.verify_pre_commit_stages(snapshot.source_git, stages)
+        installer.verify_pre_commit_stages(snapshot.source_git, stages)
         yield Diagnostic(Severity.OK, f"pre-commit runs {', '.join(stages)}.")
     else:
         remedy = f"Run `{format_wtt_command('install')}`."
@@ -121,7 +121,7 @@ def _diagnose_checks(snapshot: RepositorySnapshot) -> Iterator[Diagnostic]:
         remedy = f"`{format_wtt_command('init')}` proposes some, or set `merge.checks`."
         yield Diagnostic(Severity.NOTE, "No checks are configured, so every merge passes.", remedy)
     elif installation:
-        verification.verify_gate_blocks_fast_forward(snapshot.repository)
+        installer.verify_gate_blocks_fast_forward(snapshot.repository)
         message = f"A merge into {target} is checked before git changes a file."
         yield Diagnostic(Severity.OK, message)
     else:

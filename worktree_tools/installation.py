@@ -9,10 +9,14 @@ from worktree_tools.config.layers import combine_layers
 from worktree_tools.config.schema import ConfigLayer
 from worktree_tools.config.settings import Config
 from worktree_tools.errors import WttError
-from worktree_tools.git_hooks.installer import install_hooks, uninstall_hooks
+from worktree_tools.git_hooks.installer import (
+    install_hooks,
+    uninstall_hooks,
+    verify_gate_blocks_fast_forward,
+    verify_hooks_run,
+)
 from worktree_tools.git_hooks.pre_commit import list_configured_ids
-from worktree_tools.git_hooks.record import HookInstallation, InstallationKind
-from worktree_tools.git_hooks.verification import verify_gate_blocks_fast_forward, verify_hooks_run
+from worktree_tools.git_hooks.repair import HookInstallation, InstallationKind
 from worktree_tools.provision.prebuilt.spares import remove_all_spares, request_spares
 from worktree_tools.repository import RepositorySnapshot
 lazy from worktree_tools.merge.checking.check_worktree import remove_check_worktree

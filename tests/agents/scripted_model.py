@@ -40,6 +40,45 @@ def build_gemini_events(step, request_index):
     ]
 
 
+def build_chat_completion_events(step, request_index):
+    delta = {"role": "assistant", "content": "Done."}
+    if step:
+        function = {"name": step["tool"], "arguments": json.dumps(step["input"])}
+        call = {"index": 0, "id": f"c{request_index}", "type": "function", "function": function}
+        delta = {"role": "assistant", "tool_calls": [call]}
+    choices = [
+        {"index": 0, "delta": delta, "finish_reason": None},
+        {"index": 0, "delta": {}, "finish_reason": "tool_calls" if step else "stop"},
+    ]
+    chunk = {"id": f"r{request_index}", "object": "chat.completion.chunk", "model": "scripted"}
+    return [{**chunk, "choices": [choice]} for choice in choices]
+
+
+def build_anthropic_events(step, request_index):
+    block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": "Done."}
+    if step:
+        block = {"type": "tool_use", "id": f"c{request_index}", "name": step["tool"], "input": {}}
+        delta = {"type": "input_json_delta", "partial_json": json.dumps(step["input"])}
+    usage = {"input_tokens": 1, "output_tokens": 1}
+    message = {"id": f"r{request_index}", "type": "message", "role": "assistant", "content": []}
+    stop = {"stop_reason": "tool_use" if step else "end_turn"}
+    return [
+        {"type": "message_start", "message": {**message, "model": "scripted", "usage": usage}},
+        {"type": "content_block_start", "index": 0, "content_block": block},
+        {"type": "content_block_delta", "index": 0, "delta": delta},
+        {"type": "content_block_stop", "index": 0},
+        {"type": "message_delta", "delta": stop, "usage": usage},
+        {"type": "message_stop"},
+    ]
+
+
+EVENT_BUILDERS = {
+    "responses": build_openai_events,
+    "completions": build_chat_completion_events,
+    "messages": build_anthropic_events,
+}
+
+
 def main():
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
@@ -49,20 +88,19 @@ def main():
     class Model(BaseHTTPRequestHandler):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            step = None
-            if self.path.endswith("/responses") or request.get("tools"):
+            step, endpoint = None, self.path.partition("?")[0].rpartition("/")[2]
+            if endpoint == "responses" or request.get("tools"):
                 requests.append(request)
                 step = job["steps"].pop(0) if job["steps"] else None
             if step and "before" in step:
                 subprocess.run(step["before"], shell=True, check=True, capture_output=True)
-            build_events = (
-                build_openai_events if self.path.endswith("/responses") else build_gemini_events
-            )
+            build_events = EVENT_BUILDERS.get(endpoint, build_gemini_events)
             self.send_response(200)
             self.send_header("Content-Type", "text/event-stream")
             self.end_headers()
             for event in build_events(step, len(requests)):
-                self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
+                name = f"event: {event['type']}\n" if "type" in event else ""
+                self.wfile.write(f"{name}data: {json.dumps(event)}\n\n".encode())
 
     with ThreadingHTTPServer(("127.0.0.1", PORT), Model) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -5,8 +5,8 @@ import pytest
 
 from tests.support import PROJECT_ROOT, require_program
 from worktree_tools.errors import WttError
-from worktree_tools.git_hooks import shims
-from worktree_tools.git_hooks.verification import verify_gate_blocks_fast_forward
+from worktree_tools.git_hooks import installer
+from worktree_tools.git_hooks.installer import verify_gate_blocks_fast_forward
 from worktree_tools.repository import find_repository
 from worktree_tools.storage.logs import BACKGROUND_WORK_SOURCE, log_failure
 
@@ -83,7 +83,6 @@ def test_doctor_reports_independent_faults_together(repo):
 def test_refresh_keeps_disabled_hooks_disabled(any_git, repo):
     repo.run_wtt("install")
     repo.run_git("config", "core.hooksPath", "/dev/null")
-    repo.run_git("config", "hook.worktree-tools-post-merge.enabled", "false")
     repo.run_wtt("trust")
     [fault] = list_faults(repo)
     repo.run_shell(re.findall(r"`(.*?)`", fault["remedy"])[0])
@@ -104,7 +103,7 @@ def test_gate_verification_fails_for_shim_that_runs_too_late(any_git, repo, tmp_
     shims_directory = shutil.copytree(PROJECT_ROOT / "hooks", tmp_path / "shims")
     gate = shims_directory / "reference-transaction"
     gate.write_text(gate.read_text().replace("ORIG_HEAD", "refs/heads/main"))
-    monkeypatch.setattr(shims, "SHIPPED_SHIMS_DIRECTORY", shims_directory)
+    monkeypatch.setattr(installer, "SHIPPED_SHIMS_DIRECTORY", shims_directory)
     with pytest.raises(WttError, match="no hook before a fast-forward"):
         verify_gate_blocks_fast_forward(find_repository(repo.path))
 

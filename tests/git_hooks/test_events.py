@@ -7,7 +7,7 @@ import pytest
 from tests.git_hooks.helpers import list_events
 from tests.support import PROJECT_ROOT, Checkout, require_program, run_program
 from worktree_tools.cli import git_hook
-from worktree_tools.git_hooks.record import load_installation, save_installation
+from worktree_tools.git_hooks.repair import load_installation, save_installation
 from worktree_tools.storage.paths import RepositoryPaths
 
 

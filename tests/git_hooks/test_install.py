@@ -108,11 +108,29 @@ def test_user_reference_transaction_hook_receives_complete_input(any_git, repo, 
     assert logs[1] == logs[0]
 
 
-def test_install_uses_config_hooks_on_new_git(new_git, repo):
-    before = sorted(os.listdir(repo / ".git/hooks"))
+def test_older_git_runs_gate_after_install_with_new_git(repo, request):
+    repo.configure(CHECKS)
+    create_bad_branch(repo)
+    old_git_env = {"PATH": os.environ["PATH"]}
+    request.getfixturevalue("new_git")
     repo.run_wtt("install")
-    assert sorted(os.listdir(repo / ".git/hooks")) == before
-    assert repo.run_git("hook", "list", "post-checkout") == "worktree-tools-post-checkout"
+    assert "Not merged" in repo.run("git", "merge", "bad", env=old_git_env, status=128).stderr
+
+
+@pytest.mark.parametrize("scope", ["--local", "--global"])
+def test_new_git_restores_gate_after_hooks_path_is_set(new_git, repo, scope):
+    repo.configure(CHECKS)
+    repo.run_wtt("install")
+    repo.run_git("config", scope, "core.hooksPath", ".githooks")
+    create_bad_branch(repo)
+    assert "Not merged" in repo.run("git", "merge", "bad", status=128).stderr
+
+
+def test_forwarding_uses_no_conditional_include(repo):
+    repo.run_git("config", "core.hooksPath", ".githooks")
+    repo.run_wtt("install")
+    assert "worktree-tools/forward" in repo.run_git("config", "core.hooksPath")
+    assert "includeif" not in repo.run_git("config", "--list").lower().replace(str(repo.path), "")
 
 
 def test_install_with_both_git_versions_runs_each_hook_once(repo, request):

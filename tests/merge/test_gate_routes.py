@@ -11,7 +11,7 @@ from tests.git_hooks.helpers import list_events
 from tests.merge.projects import Project
 from tests.support import Checkout, run_program, skip_or_fail, wait_until
 from worktree_tools.git_hooks.installer import install_hooks
-from worktree_tools.git_hooks.record import InstallationKind
+from worktree_tools.git_hooks.repair import InstallationKind
 from worktree_tools.repository import read_repository_snapshot
 
 

@@ -14,7 +14,7 @@ from worktree_tools.agents.session_context import SessionContext
 from worktree_tools.agents.sessions import SessionScope
 from worktree_tools.errors import WttError
 from worktree_tools.fs import read_ctime_ns, write_atomically
-from worktree_tools.git_hooks.record import load_installation
+from worktree_tools.git_hooks.repair import load_installation
 from worktree_tools.storage.paths import RepositoryPaths
 from worktree_tools.storage.sessions import CLOCK_TICK_SECONDS
 

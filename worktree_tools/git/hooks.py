@@ -8,17 +8,12 @@ from pathlib import Path
 lazy import shlex
 
 from worktree_tools.fs import is_file, list_directory, read_bytes_if_exists
-from worktree_tools.git.config import get_git_version
 from worktree_tools.git.runner import Git, GitResult
 
 # The end of our own `core.hooksPath`, which is `storage.paths.FORWARDING_HOOKS_PATH`.
 _FORWARDER_PATH_SUFFIX = "worktree-tools/forward"
 # pre-commit and prek write the path of the program that installed them into each hook script.
 HOOK_PROGRAM_PATTERN = rb"(?m)^(INSTALL_PYTHON=|PREK=)(.+)$"
-
-
-def supports_config_hooks(git: Git) -> bool:
-    return get_git_version(git) >= (2, 54)
 
 
 def get_user_hooks_path(git: Git, config_file: Path | None = None) -> str | None:
@@ -81,12 +76,6 @@ def get_hook_path(git: Git, hook_name: str) -> Path:
 
 def run_hook(git: Git, hook_name: str, env: Mapping[str, str]) -> GitResult:
     return git.run("hook", "run", hook_name, allowed_statuses=None, env=env)
-
-
-def run_config_hook(git: Git, name: str, env: Mapping[str, str]) -> GitResult:
-    """Run the config hook `name` without the other hooks of its event."""
-    args = ("-c", f"hook.{name}.event={name}", "hook", "run", "--allow-unknown-hook-name", name)
-    return git.run(*args, allowed_statuses=None, env=env)
 
 
 def can_hook_block_fast_forward(scratch_directory: Path, script: str, *, reftable: bool) -> bool:

@@ -1,4 +1,7 @@
-"""The three ways to make git run our shims. None of them disables another hook.
+"""Making every version of git run our shims, without disabling another hook.
+
+A shim is sourced from a line in each hook file. Where the hooks directory is shared, tracked or
+regenerated, `core.hooksPath` points at hooks of ours that forward to it.
 
 Our git settings are in a file that the repository's config includes. The include comes last, so
 the settings still apply after husky sets `core.hooksPath` again.
@@ -6,29 +9,30 @@ the settings still apply after husky sets `core.hooksPath` again.
 
 import os
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
-from worktree_tools.fs import path_exists, write_atomically
-from worktree_tools.git.config import read_config_boolean, set_config_include
-from worktree_tools.git.hooks import (
-    get_hook_path,
-    get_user_hooks_path,
-    list_config_hooks,
-    run_config_hook,
-    run_hook,
-)
+from worktree_tools.fs import path_exists, read_bytes_if_exists, write_atomically
+from worktree_tools.git.config import set_config_include
+from worktree_tools.git.hooks import find_hook_manager_roots, get_user_hooks_path
 from worktree_tools.git.runner import Git
 from worktree_tools.git_hooks import hook_files
 from worktree_tools.git_hooks.events import GitHook
-from worktree_tools.git_hooks.pre_commit import is_pre_commit_script
-from worktree_tools.git_hooks.shims import write_if_changed
-from worktree_tools.git_hooks.user_setup import UserHookSetup, list_worktree_config_files
-from worktree_tools.storage.paths import FORWARDING_HOOKS_PATH, HOOKS_INCLUDE_PATH
+from worktree_tools.repository import Repository
+from worktree_tools.storage.paths import FORWARDING_HOOKS_PATH, HOOKS_INCLUDE_PATH, RepositoryPaths
 
-_PROBE_RESPONSE = "wtt-reached"
+# pre-commit and lefthook install correctly only while `core.hooksPath` is unset.
+_DEFAULT_DIRECTORY_MANAGER_FILES = (
+    *(".pre-commit-config.yaml", "lefthook.yml", ".lefthook.yml", "lefthook.yaml"),
+    "lefthook.toml",
+)
+# These managers disable all of our hook files at once, so that no shim runs to detect it: husky
+# sets `core.hooksPath`, and simple-git-hooks deletes every hook that it does not know.
+_DISABLING_MANAGER_DIRECTORIES = (".husky", "node_modules/simple-git-hooks")
+_DISABLING_MANAGER_PATTERN = '"husky|simple-git-hooks|core.hooksPath'
+_MAX_TRIGGER_COUNT = 8  # Every git command tries to open a file for each.
 _ALWAYS_FORWARDED_HOOKS = """
     applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit prepare-commit-msg
     commit-msg post-commit pre-rebase post-checkout post-merge pre-push pre-receive update
@@ -40,189 +44,188 @@ _HOOKS_FORWARDED_IF_PRESENT = (
     *(GitHook.REFERENCE_TRANSACTION, GitHook.POST_INDEX_CHANGE),
     *("push-to-checkout", "proc-receive"),
 )
-# Git runs this hook about ten times for one switch, so it exits before it opens a file.
-_SKIP_UNUSED_PHASES_COMMAND = (
-    "case $1 in prepared|aborted) exit;; "
-    'committed) [ -d "${GIT_DIR:-.git}/rebase-merge" ] || exit 0; esac; '
-)
-_LOCATE_SHIMS_COMMAND = (
+# Git 2.54 and later run a hook that is declared in the config whatever `core.hooksPath` is. This
+# one restores our hooks after the user has set that key. An earlier git ignores it.
+_REPAIR_COMMAND = (
+    '[ "${WTT_SKIP:-0}${WTT_PROBE-}" = 0 ] || exit 0; '
     'wtt_hooks=${GIT_DIR:-.git}; [ ! -f "$wtt_hooks/commondir" ] || wtt_hooks=$wtt_hooks/../..; '
-    '[ -d "$wtt_hooks" ] || wtt_hooks=$(git rev-parse --git-common-dir); '
-    "wtt_hooks=$wtt_hooks/worktree-tools/hooks; "
+    "wtt_config=$wtt_hooks/config; wtt_hooks=$wtt_hooks/worktree-tools/hooks; "
+    'for wtt_file in "$wtt_config" ~/.gitconfig; do '
+    '[ "$wtt_file" -nt "$wtt_hooks/settings.sh" ] && [ -f "$wtt_hooks/common.sh" ] && '
+    'grep -qi hookspath "$wtt_file" && . "$wtt_hooks/common.sh" && wtt_run_program hook refresh; '
+    "done; exit 0"
 )
 
 
-class HookBackend(ABC):
-    def __init__(self, user_setup: UserHookSetup) -> None:
-        self._user_setup = user_setup
-        self._repository = user_setup.repository
-        self._paths = user_setup.repository.paths
+class UserHookSetup:
+    """The user's hook directories and hook managers, which decide how ours are installed."""
 
-    @abstractmethod
-    def install(self, hooks: Collection[GitHook]) -> list[Path]:
-        """Make git run the shims of `hooks` only. Return the paths whose change can undo that."""
+    def __init__(self, repository: Repository, source_git: Git) -> None:
+        self.repository = repository
+        self.source_git = source_git
+        self.source_directory = source = source_git.directory
+        self.default_directory = repository.common_directory / "hooks"
+        self.has_default_layout = repository.common_directory == source / ".git"
+        self.manager_files = [source / name for name in _DEFAULT_DIRECTORY_MANAGER_FILES]
 
-    @abstractmethod
-    def uninstall(self) -> None: ...
+    @cached_property
+    def hooks_path(self) -> str | None:
+        return get_user_hooks_path(self.source_git)
 
-    @abstractmethod
-    def verify(self, git: Git, hook: GitHook, probe_env: Mapping[str, str]) -> bool:
-        """Return whether `git` reaches the shim of `hook`, without running any user's hook."""
+    @cached_property
+    def worktree_hooks_paths(self) -> dict[Path, str]:
+        """The `core.hooksPath` in each worktree's own config file, unless it disables hooks."""
+        values = {
+            config_file: get_user_hooks_path(self.repository.git, config_file)
+            for config_file in list_worktree_config_files(self.repository)
+            if b"hookspath" in config_file.read_bytes().lower()
+        }
+        return {file: value for file, value in values.items() if value and value != os.devnull}
 
-    @abstractmethod
-    def find_disabling_key(self, git: Git, hook: GitHook) -> str | None:
-        """Return the git config key with which the user has disabled `hook`, if any."""
+    @property
+    def hook_directories(self) -> list[Path]:
+        paths = (self.hooks_path or self.default_directory, *self.worktree_hooks_paths.values())
+        return [self.source_directory / path for path in paths]
 
-    def _include_git_config(self, text: str, worktree_config_files: Collection[Path] = ()) -> None:
-        git, common_config = self._repository.git, self._repository.common_directory / "config"
-        write_if_changed(self._paths.hooks_include, os.fsencode(text))
-        set_config_include(git, common_config, HOOKS_INCLUDE_PATH, enabled=bool(text))
-        for file in list_worktree_config_files(self._repository):
-            # Git copies this file into new worktrees, whose git directory is two levels deeper.
-            for include_path in (HOOKS_INCLUDE_PATH, f"../../{HOOKS_INCLUDE_PATH}"):
-                set_config_include(git, file, include_path, enabled=file in worktree_config_files)
+    @property
+    def needs_default_directory(self) -> bool:
+        return any(map(Path.exists, self.manager_files))
 
+    @cached_property
+    def manager_roots(self) -> list[Path]:
+        return find_hook_manager_roots(self.source_git, _DISABLING_MANAGER_PATTERN)
 
-class ConfigHooks(HookBackend):
-    """Declares the hooks in git's config, which git 2.54 and later support."""
+    @property
+    def has_disabling_manager(self) -> bool:
+        paths = (self.source_directory / name for name in _DISABLING_MANAGER_DIRECTORIES)
+        return any(map(Path.exists, paths)) or bool(self.manager_roots)
 
-    def install(self, hooks: Collection[GitHook]) -> list[Path]:
-        text = ""
-        for hook in hooks:
-            command = _LOCATE_SHIMS_COMMAND + hook_files.format_source_command(hook)
-            if hook is GitHook.REFERENCE_TRANSACTION:
-                command = _SKIP_UNUSED_PHASES_COMMAND + command
-            text += f'[hook "worktree-tools-{hook}"]\n\tevent = {hook}\n'
-            text += f"\tcommand = {_quote_config(command)}\n"
-        self._include_git_config(text)
-        return []
+    def list_forwarding_triggers(self) -> list[Path]:
+        """Return the absent relative directories whose creation must start forwarding."""
+        if self.hooks_path is not None or not self.has_default_layout:
+            return []
+        directories = list(map(Path, _DISABLING_MANAGER_DIRECTORIES))
+        if self.needs_default_directory:  # Forward only after husky has taken the hooks over.
+            directories = [root / ".husky/_" for root in self.manager_roots[:_MAX_TRIGGER_COUNT]]
+        return [path for path in directories if not (self.source_directory / path).exists()]
 
-    def uninstall(self) -> None:
-        self._include_git_config("")
-
-    def verify(self, git: Git, hook: GitHook, probe_env: Mapping[str, str]) -> bool:
-        name = f"worktree-tools-{hook}"
-        is_enabled = name in list_config_hooks(git, hook)
-        return is_enabled and _PROBE_RESPONSE in run_config_hook(git, name, probe_env).stderr
-
-    def find_disabling_key(self, git: Git, hook: GitHook) -> str | None:
-        keys = (f"hook.worktree-tools-{hook}.enabled", f"hook.{hook}.enabled")
-        return next((key for key in keys if read_config_boolean(git, key) is False), None)
-
-
-class HookFiles(HookBackend):
-    """Adds a line to each hook in the repository's default hooks directory."""
-
-    def install(self, hooks: Collection[GitHook]) -> list[Path]:
-        setup, git_config = self._user_setup, ""
-        directory = setup.default_directory
-        self._set_shim_lines(directory, () if directory.is_symlink() else hooks)
-        has_default_layout = self._repository.common_directory == setup.source_directory / ".git"
-        can_forward = has_default_layout and setup.hooks_path is None
-        triggers = setup.list_forwarding_triggers() if can_forward else []
-        if triggers:
-            forwarder = HooksPathForwarder(setup)
-            forwarder.write_forwarding_hooks(hooks)
-            # Git ignores an include that it cannot open. Each of these paths leads through a
-            # trigger directory, so forwarding starts as soon as that directory exists.
-            for trigger in triggers:
-                detour = f"../../../{trigger}{'/..' * len(trigger.parts)}"
-                git_config += forwarder.build_git_config(f"{detour}/.git/worktree-tools/hooks/")
-        self._include_git_config(git_config)
-        trigger_paths = [setup.source_directory / trigger for trigger in triggers]
-        return self._list_watched_paths(directory, hooks) + trigger_paths
-
-    def uninstall(self) -> None:
-        self._include_git_config("")
-        self._set_shim_lines(self._user_setup.default_directory, ())
-
-    def verify(self, git: Git, hook: GitHook, probe_env: Mapping[str, str]) -> bool:
-        hook_path = get_hook_path(git, hook)
-        if hook_files.has_shim_line(hook_path):
-            return _PROBE_RESPONSE in run_hook(git, hook, probe_env).stderr
-        legacy_path = Path(f"{hook_path}.legacy")  # pre-commit and prek run the file they replaced.
-        return is_pre_commit_script(hook_path) and hook_files.has_shim_line(legacy_path)
-
-    def find_disabling_key(self, git: Git, hook: GitHook) -> str | None:
-        return "core.hooksPath" if get_user_hooks_path(git) == os.devnull else None
-
-    def _set_shim_lines(self, directory: Path, hooks: Collection[GitHook]) -> None:
-        for hook in GitHook:
-            if hook in hooks:
-                hook_files.add_shim_line(directory / hook, self._paths.hooks_directory)
-            else:
-                hook_files.remove_shim_line(directory / hook)
-
-    def _list_watched_paths(self, directory: Path, hooks: Collection[GitHook]) -> list[Path]:
-        setup = self._user_setup
-        user_paths = [*setup.hook_directories, *setup.manager_files]
-        return [directory, *(directory / hook for hook in hooks), *user_paths]
+    @property
+    def needs_forwarding(self) -> bool:
+        return self.hooks_path != os.devnull and bool(
+            self.hooks_path
+            or self.worktree_hooks_paths
+            or self.default_directory.is_symlink()
+            or (not self.needs_default_directory and self.has_disabling_manager)
+        )
 
 
-class HooksPathForwarder(HookFiles):
-    """Points `core.hooksPath` at hooks that run our shims and then the user's hooks.
+def list_worktree_config_files(repository: Repository) -> list[Path]:
+    patterns = ("config.worktree", "worktrees/*/config.worktree")
+    return [file for pattern in patterns for file in repository.common_directory.glob(pattern)]
 
-    The user's directory is shared, tracked or regenerated, so it is not edited.
+
+def install_hook_files(setup: UserHookSetup, hooks: Collection[GitHook]) -> list[Path]:
+    """Make git run the shims of `hooks` only. Return the paths whose change can undo that."""
+    paths, directory = setup.repository.paths, setup.default_directory
+    git_config = f'[hook "worktree-tools-repair"]\n\tevent = {GitHook.POST_INDEX_CHANGE}\n'
+    git_config += f"\tcommand = {_quote_config(_REPAIR_COMMAND)}\n"
+    triggers = []
+    if setup.needs_forwarding:
+        git_config += _format_include(_write_forwarder(setup, hooks))
+        _include_git_config(setup.repository, git_config, setup.worktree_hooks_paths)
+        _set_shim_lines(paths, directory, ())
+        directory = paths.forwarding_hooks_directory
+    else:
+        _set_shim_lines(paths, directory, () if directory.is_symlink() else hooks)
+        if triggers := setup.list_forwarding_triggers():
+            name = _write_forwarder(setup, hooks)
+        # Git ignores an include that it cannot open. Each of these paths leads through a trigger
+        # directory, so forwarding starts as soon as that directory exists.
+        for trigger in triggers:
+            source = f"../../../{trigger}{'/..' * len(trigger.parts)}"
+            git_config += _format_include(f"{source}/.git/worktree-tools/hooks/{name}")
+        _include_git_config(setup.repository, git_config)
+    return [
+        directory,
+        *(directory / hook for hook in hooks),
+        *setup.hook_directories,
+        *setup.manager_files,
+        *(setup.source_directory / trigger for trigger in triggers),
+    ]
+
+
+def uninstall_hook_files(repository: Repository) -> None:
+    paths = repository.paths
+    _include_git_config(repository, "")
+    _set_shim_lines(paths, repository.common_directory / "hooks", ())
+    for hook_path in paths.forwarding_hooks_directory.glob("*"):
+        if hook_files.read_generated_body(hook_path) is not None:
+            hook_path.unlink()
+    with suppress(OSError):  # Another tool may have installed a hook in this directory.
+        paths.forwarding_hooks_directory.rmdir()
+
+
+def write_if_changed(path: Path, data: bytes) -> None:
+    if read_bytes_if_exists(path) != data:
+        write_atomically(path, data)
+
+
+def _set_shim_lines(paths: RepositoryPaths, directory: Path, hooks: Collection[GitHook]) -> None:
+    for hook in GitHook:
+        if hook in hooks:
+            hook_files.add_shim_line(directory / hook, paths.hooks_directory)
+        else:
+            hook_files.remove_shim_line(directory / hook)
+
+
+def _write_forwarder(setup: UserHookSetup, hooks: Collection[GitHook]) -> str:
+    """Write hooks that run our shims and then the user's hooks.
+
+    Return the name of the git config file that points `core.hooksPath` at them.
     """
-
-    def install(self, hooks: Collection[GitHook]) -> list[Path]:
-        setup = self._user_setup
-        self.write_forwarding_hooks(hooks)
-        self._include_git_config(self.build_git_config(), setup.worktree_hooks_paths)
-        self._set_shim_lines(setup.default_directory, ())
-        return self._list_watched_paths(self._paths.forwarding_hooks_directory, hooks)
-
-    def uninstall(self) -> None:
-        self._include_git_config("")
-        for hook_path in self._paths.forwarding_hooks_directory.glob("*"):
-            if hook_files.read_generated_body(hook_path) is not None:
-                hook_path.unlink()
-        with suppress(OSError):  # Another tool may have installed a hook in this directory.
-            self._paths.forwarding_hooks_directory.rmdir()
-
-    def write_forwarding_hooks(self, hooks: Collection[GitHook]) -> None:
-        directory = self._paths.forwarding_hooks_directory
-        call = hook_files.format_shim_call(directory, self._paths.hooks_directory, "forward.sh")
-        names = _ALWAYS_FORWARDED_HOOKS.split() + [
-            name
-            for name in _HOOKS_FORWARDED_IF_PRESENT
-            if any((path / name).exists() for path in self._user_setup.hook_directories)
-        ]
-        for path in (directory / name for name in names):
-            if not path_exists(path) or hook_files.read_generated_body(path) == b"":
-                script = hook_files.build_hook_script(f"wtt_event={path.name}; {call}\n")
-                write_atomically(path, script, 0o755)
-        self._set_shim_lines(directory, hooks)
-
-    def build_git_config(self, include_prefix: str = "") -> str:
-        """Return the git config that activates forwarding, and write the files that it includes."""
-        directory = self._paths.forwarding_hooks_directory
-        # The absolute path applies only at the repository's current location. After a move the
-        # relative path applies in the main checkout, whose next hook refreshes both.
-        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", str(self._repository.common_directory))
-        git_config = ""
-        for condition, name, hooks_path in (
-            ("gitdir:**/.git", "git-config-relative", f".git/{FORWARDING_HOOKS_PATH}"),
-            (f"gitdir:{pattern}", "git-config-absolute", str(directory)),
-            (f"gitdir:{pattern}/worktrees/", "git-config-absolute", str(directory)),
-        ):
-            setting = f"[core]\n\thooksPath = {_quote_config(hooks_path)}\n"
-            write_if_changed(self._paths.hooks_directory / name, os.fsencode(setting))
-            git_config += f"[includeIf {_quote_config(condition)}]\n"
-            git_config += f"\tpath = {_quote_config(include_prefix + name)}\n"
-        return git_config
+    paths = setup.repository.paths
+    directory = paths.forwarding_hooks_directory
+    call = hook_files.format_shim_call(directory, paths.hooks_directory, "forward.sh")
+    names = _ALWAYS_FORWARDED_HOOKS.split() + [
+        name
+        for name in _HOOKS_FORWARDED_IF_PRESENT
+        if any((path / name).exists() for path in setup.hook_directories)
+    ]
+    for path in (directory / name for name in names):
+        if not path_exists(path) or hook_files.read_generated_body(path) == b"":
+            script = hook_files.build_hook_script(f"wtt_event={path.name}; {call}\n")
+            write_atomically(path, script, 0o755)
+    _set_shim_lines(paths, directory, hooks)
+    # Linked worktrees need the absolute path. It is included by an absolute path too, so after a
+    # move of the repository the relative one applies in the main checkout, whose next hook
+    # refreshes both. Claude Code creates no worktree in a repository that uses `includeIf`.
+    absolute_config = paths.hooks_directory / "git-config-absolute"
+    write_if_changed(absolute_config, os.fsencode(_format_hooks_path(str(directory))))
+    text = _format_hooks_path(f".git/{FORWARDING_HOOKS_PATH}") if setup.has_default_layout else ""
+    text += _format_include(str(absolute_config))
+    write_if_changed(paths.hooks_directory / "git-config-forwarding", os.fsencode(text))
+    return "git-config-forwarding"
 
 
-def select_backend(user_setup: UserHookSetup, *, uses_config_hooks: bool) -> HookBackend:
-    if uses_config_hooks:
-        return ConfigHooks(user_setup)
-    return HooksPathForwarder(user_setup) if user_setup.needs_forwarding else HookFiles(user_setup)
+def _include_git_config(
+    repository: Repository, text: str, worktree_config_files: Collection[Path] = ()
+) -> None:
+    git, common_config = repository.git, repository.common_directory / "config"
+    write_if_changed(repository.paths.hooks_include, os.fsencode(text))
+    set_config_include(git, common_config, HOOKS_INCLUDE_PATH, enabled=bool(text))
+    for file in list_worktree_config_files(repository):
+        # Git copies this file into new worktrees, whose git directory is two levels deeper.
+        for include_path in (HOOKS_INCLUDE_PATH, f"../../{HOOKS_INCLUDE_PATH}"):
+            set_config_include(git, file, include_path, enabled=file in worktree_config_files)
 
 
-def uninstall_backends(user_setup: UserHookSetup) -> None:
-    for backend_type in (ConfigHooks, HookFiles, HooksPathForwarder):
-        backend_type(user_setup).uninstall()
+def _format_hooks_path(path: str) -> str:
+    return f"[core]\n\thooksPath = {_quote_config(path)}\n"
+
+
+def _format_include(path: str) -> str:
+    return f"[include]\n\tpath = {_quote_config(path)}\n"
 
 
 def _quote_config(text: str) -> str:
-    return '"' + re.sub(r'["\\]', r"\\\g<0>", text) + '"'
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", text).replace("\n", "\\n") + '"'

@@ -7,8 +7,7 @@ from collections.abc import Collection
 from worktree_tools.git.refs import is_null_id, resolve_commit
 from worktree_tools.git.worktrees import get_effective_branch, get_operation_in_progress
 from worktree_tools.git_hooks.events import HookEvent, HookEventType, HookFeature
-from worktree_tools.git_hooks.record import InstallationKind, load_installation
-from worktree_tools.git_hooks.repair import repair_hooks
+from worktree_tools.git_hooks.repair import InstallationKind, load_installation, repair_hooks
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.progress import ProgressReporter
 from worktree_tools.repository import RepositorySnapshot
