@@ -1,5 +1,6 @@
 """The one path by which commands and agent hooks create a worktree and set it up."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -14,7 +15,7 @@ lazy from worktree_tools.cleanup.inspection import record_local_work
 lazy from worktree_tools.git.index import start_ignored_listing
 lazy from worktree_tools.git.remotes import fetch_remote, list_remotes
 lazy from worktree_tools.process.caller import format_approval_remedy
-lazy from worktree_tools.provision.create import add_branch_worktree
+lazy from worktree_tools.provision.create import WorktreeRequest, add_branch_worktree
 lazy from worktree_tools.provision.prebuilt.source_comparison import start_source_comparisons
 lazy from worktree_tools.provision.setup import SetupResult, set_up_worktree
 lazy from worktree_tools.provision.transfer import carry_changes
@@ -33,16 +34,17 @@ def create_and_set_up_worktree(
     carry_from: Worktree | None = None,
     always_new_branch: bool = False,
     is_stacked: bool = False,
+    sparse_directories: Sequence[str] = (),
     progress: ProgressReporter = NULL_REPORTER,
 ) -> SetupResult:
     """Check out the branch `name`, created if necessary, in a new worktree and set that up.
 
-    `carry_from` supplies the default start point and uncommitted changes. With
-    `always_new_branch`, `name` may be a title, and a number is appended if a branch has it.
-    With `is_stacked`, `start_point` is recorded as the base of the branch.
+    `carry_from` supplies the default start point and uncommitted changes. `WorktreeRequest`
+    describes the other arguments.
     """
     if carry_from and start_point is None:
         start_point = carry_from.head
+    request = WorktreeRequest(name, start_point, always_new_branch, is_stacked, sparse_directories)
     if "worktree.root" in snapshot.config.unapproved_keys:
         progress.report_message(f"`worktree.root` is not approved. {format_approval_remedy()}")
     with start_source_comparisons(snapshot), _start_source_listing(snapshot) as ignored_listing:
@@ -50,12 +52,7 @@ def create_and_set_up_worktree(
             _fetch_target_remote(snapshot, progress)
         with hold_foreground_lock(snapshot.paths):
             snapshot, worktree, is_resumed, uses_spare_checkouts = add_branch_worktree(
-                snapshot,
-                name,
-                start_point,
-                always_new_branch=always_new_branch,
-                is_stacked=is_stacked,
-                progress=progress,
+                snapshot, request, progress
             )
         if get_current_session_id():
             record_created_worktree(snapshot.paths, worktree.path)

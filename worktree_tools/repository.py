@@ -38,7 +38,7 @@ from worktree_tools.storage.paths import (
 )
 lazy from worktree_tools.config.layers import approve_layer, combine_layers
 lazy from worktree_tools.config.schema import ConfigLayer, parse_layer, read_layer
-lazy from worktree_tools.config.settings import Config, DependencyMethod
+lazy from worktree_tools.config.settings import Config, DependencyMethod, Workflow
 lazy from worktree_tools.formatting import format_truncated_list
 lazy from worktree_tools.git import excludes
 lazy from worktree_tools.git.config import read_config_value
@@ -223,6 +223,8 @@ class RepositorySnapshot:
     def latest_target_commit(self) -> str | None:
         """Where work starts: the target, or its upstream if the target is merely behind that."""
         tips = self.target_tips
+        if tips and self.config.workflow is Workflow.PULL_REQUEST:
+            return tips[-1]  # Pull requests are merged on the remote.
         return (
             tips[-1] if len(tips) == 2 and is_ancestor(self.git, *tips) else next(iter(tips), None)
         )
@@ -277,6 +279,14 @@ class RepositorySnapshot:
         return (branch and branch.upstream) or f"refs/remotes/origin/{name}"
 
     def find_branch(self, name: str) -> Branch | None:
+        """Return the branch `name`, or else the one that has `worktree.branch_prefix` before it."""
+        return self._find_exact_branch(name) or self._find_exact_branch(self.prefix_name(name))
+
+    def prefix_name(self, name: str) -> str:
+        """Return `name` with `worktree.branch_prefix` once before it."""
+        return self.config.branch_prefix + name.removeprefix(self.config.branch_prefix)
+
+    def _find_exact_branch(self, name: str) -> Branch | None:
         branches = self.branches
         return branches.get(name) or branches.get(get_stored_branch_name(self.git_directory, name))
 
@@ -306,7 +316,7 @@ class RepositorySnapshot:
         matches = select_by_name(name, self.worktrees) or [
             worktree for worktree in self.worktrees if get_effective_branch(worktree) == branch
         ]
-        return matches[0] if matches else None
+        return matches[0] if matches else self.find_worktree_on_branch(self.prefix_name(name))
 
     def resolve_worktree(self, name: str, *, allow_prefix: bool = False) -> Worktree:
         """Return the worktree for `name`, which with `allow_prefix` may be a unique prefix."""
@@ -339,7 +349,7 @@ class RepositorySnapshot:
             return get_stored_branch_name(self.git_directory, configured_name)
         remote_default = self.branch_listing.remote_default_branch
         for name in (remote_default, "main", "master"):
-            if name and (branch := self.find_branch(name)):
+            if name and (branch := self._find_exact_branch(name)):
                 return branch.name
         return remote_default or read_head_branch(self.git) or "main"
 

@@ -14,12 +14,10 @@ from worktree_tools.agents.worktree_release import release_worktree
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.git.refs import resolve_commit
 from worktree_tools.git.runner import Git
-from worktree_tools.git.sparse import set_sparse_directories
 from worktree_tools.lifecycle import create_and_set_up_worktree
 from worktree_tools.process.spawning import format_wtt_command
-from worktree_tools.progress import NULL_REPORTER
 from worktree_tools.provision.branch_selection import fetch_pull_request_head
-from worktree_tools.provision.create import add_branch_worktree
+from worktree_tools.provision.create import WorktreeRequest, add_branch_worktree
 from worktree_tools.repository import RepositorySnapshot, read_repository_snapshot
 from worktree_tools.storage.sessions import open_store
 
@@ -51,6 +49,8 @@ def _locate_project(working_directory: Path) -> RepositorySnapshot:
 def _find_or_create_worktree(snapshot: RepositorySnapshot, name: str, session_id: str) -> Path:
     pull_request = re.fullmatch(_PULL_REQUEST_PATTERN, name)
     branch = f"pr-{pull_request[2]}" if pull_request else name
+    existing_branch = snapshot.find_branch(branch)
+    branch = existing_branch.name if existing_branch else branch
     store = open_store(snapshot.paths.state_directory)
     # A user returns to a worktree by requesting the same name.
     worktree = snapshot.find_worktree_on_branch(branch)
@@ -59,29 +59,23 @@ def _find_or_create_worktree(snapshot: RepositorySnapshot, name: str, session_id
         return worktree.path
     settings = _read_worktree_settings(snapshot)
     start_point = None
-    if branch not in snapshot.branches:
+    if not existing_branch:
         if settings.get_string("baseRef") == "head":
             start_point = resolve_commit(snapshot.current_git, "HEAD")
         if pull_request:
             # `pr-12` may be an ordinary name, but `#12` is not.
             with suppress(*([WttError] if pull_request[1] == "pr-" else [])):
                 start_point = fetch_pull_request_head(snapshot, int(pull_request[2]))
-    existing_branch = snapshot.branches.get(branch)
+    directories = _get_relative_paths(settings, "sparsePaths")
+    directories = [path for path in directories if (snapshot.source_directory / path).is_dir()]
     if is_sandboxed_commit(snapshot, existing_branch.tip if existing_branch else start_point):
-        added = add_branch_worktree(
-            snapshot,
-            branch,
-            start_point,
-            always_new_branch=False,
-            is_stacked=False,
-            progress=NULL_REPORTER,
-        )
-        path = added.worktree.path
+        request = WorktreeRequest(branch, start_point, sparse_directories=directories)
+        path = add_branch_worktree(snapshot, request).worktree.path
     else:
-        path = create_and_set_up_worktree(snapshot, branch, start_point=start_point).path
+        path = create_and_set_up_worktree(
+            snapshot, branch, start_point=start_point, sparse_directories=directories
+        ).path
     git = Git.for_work_tree(path)
-    if sparse_directories := _get_relative_paths(settings, "sparsePaths"):
-        set_sparse_directories(git, sparse_directories)
     for relative_path in _get_relative_paths(settings, "symlinkDirectories"):
         source, link = snapshot.source_directory / relative_path, path / relative_path
         if source.is_dir() and link.parent.is_dir() and not os.path.lexists(link):  # Not copied.

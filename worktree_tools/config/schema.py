@@ -23,6 +23,7 @@ type ConfigLayer = dict[str, Any]
 
 _MAX_TIMEOUT_SECONDS = 2_000_000  # poll() takes a 32-bit count of milliseconds.
 _SIZE_PATTERN = r"(?i) *(\d{1,15}(?:\.\d+)?) *([kmgt]?)(i?)b? *"
+_INVALID_PREFIX_PATTERN = r"[\0- ~^:?*\[\\\x7f]|^[-/.]|\.\.|//|/\.|@\{|\.lock/"
 
 
 class ValueType(NamedTuple):
@@ -103,6 +104,10 @@ def _define_choice(enum_type: type[StrEnum]) -> ValueType:
 
 
 _TEXT = ValueType("a string that is not empty", _is_text)
+_BRANCH_PREFIX = ValueType(
+    'the start of a branch name, such as "me/"',
+    lambda value: isinstance(value, str) and not re.search(_INVALID_PREFIX_PATTERN, value),
+)
 _BOOLEAN = ValueType("true or false", lambda value: isinstance(value, bool))
 _COMMANDS = _define_list('commands, such as ["npm test"]', _is_text)
 _PATHS = _define_list('paths inside the repository, such as [".env"]', _is_repository_path)
@@ -129,6 +134,7 @@ _CUSTOM_DEPENDENCIES = _define_list(
 # For each TOML key, the attribute of `Config` and the type of its value.
 SETTINGS = {
     "worktree.root": ("root_template", _TEXT),
+    "worktree.branch_prefix": ("branch_prefix", _BRANCH_PREFIX),
     "worktree.copy": ("copy_patterns", _PATHS),
     "worktree.link": ("link_patterns", _PATHS),
     "worktree.env": ("env_templates", _ENVIRONMENT),

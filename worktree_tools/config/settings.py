@@ -39,6 +39,7 @@ class Config(NamedTuple):
     """`schema.SETTINGS` maps each TOML key to its attribute here."""
 
     root_template: str = "../{project}-worktrees"
+    branch_prefix: str = ""
     copy_patterns: tuple[str, ...] | None = None  # None means detection.
     link_patterns: tuple[str, ...] = ()
     env_templates: Mapping[str, str] = frozendict()

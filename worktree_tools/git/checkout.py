@@ -63,13 +63,6 @@ def roll_back_fast_forward(
         indexed_git.run("read-tree", new_commit)
         paths_unlike_new = set(list_modified_paths(indexed_git))
 
-    def is_partial_write(path: str, size: int) -> bool:
-        if size == 0 or size % _BLOCK_BYTES:
-            return size == 0
-        content = (worktree.path / path).read_bytes()
-        queries = (("cat-file", "--filters", f"{c}:{path}") for c in (new_commit, old_commit))
-        return any(git.run(*q, allowed_statuses=None).stdout.startswith(content) for q in queries)
-
     def is_written_by_git(change: TreeDiffEntry) -> bool:
         path = worktree.path / change.path
         if path.is_dir(follow_symlinks=False):  # It may contain the user's files.
@@ -79,7 +72,7 @@ def roll_back_fast_forward(
         status = path.lstat()
         is_new_version = change.code != "D" and change.path not in paths_unlike_new
         return status.st_mtime >= start_time and (
-            is_new_version or is_partial_write(change.path, status.st_size)
+            is_new_version or is_partial_write(git, change.path, (new_commit, old_commit))
         )
 
     changes = list(filter(is_written_by_git, diff_trees(git, old_commit, new_commit)))
@@ -96,10 +89,14 @@ def roll_back_fast_forward(
     return result.status == 0
 
 
-def update_submodule(git: Git, path: str, *, timeout: float) -> None:
-    """Check out the commit that the index pins for the submodule `path`, cloning it if needed."""
-    options = ("--init", "--checkout", "--recursive")
-    git.run("submodule", "--quiet", "update", *options, "--", f":(literal){path}", timeout=timeout)
+def is_partial_write(git: Git, path: str, commits: Sequence[str]) -> bool:
+    """Return whether the file `path` is an interrupted write of its version in one of `commits`."""
+    size = (git.directory / path).lstat().st_size
+    if size == 0 or size % _BLOCK_BYTES:
+        return size == 0
+    content = (git.directory / path).read_bytes()
+    queries = (("cat-file", "--filters", f"{commit}:{path}") for commit in commits)
+    return any(git.run(*q, allowed_statuses=None).stdout.startswith(content) for q in queries)
 
 
 def list_obstructions(root: Path, change: TreeDiffEntry) -> Iterator[str]:

@@ -71,3 +71,10 @@ def add_config_values(git: Git, values: Mapping[str, Sequence[str]]) -> None:
     for key, key_values in values.items():
         for value in key_values:
             git.run("config", *options, "--", key, value, value, detached=True)
+
+
+def read_config_subsections(git: Git, section: str, variable: str, *options: str) -> dict[str, str]:
+    """Return the value of each key `section.NAME.variable`, by NAME."""
+    query = ("config", *options, "-z", "--get-regexp", rf"^{section}\..*\.{variable}$")
+    pairs = (field.partition("\n") for field in git.run(*query, allowed_statuses=(0, 1)).fields)
+    return {key[len(section) + 1 : -len(variable) - 1]: value for key, _, value in pairs}

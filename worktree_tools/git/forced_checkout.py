@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 lazy import shutil
 
-from worktree_tools.fs import list_directory, path_exists
+from worktree_tools.fs import path_exists
+from worktree_tools.git.config import read_config_subsections
 from worktree_tools.git.diff import RAW_DIFF_OPTIONS
 from worktree_tools.git.index import list_index_entries, may_have_hidden_edits
 from worktree_tools.git.runner import Git, GitResult, build_config_options, encode_fields
+lazy from worktree_tools.git.submodules import SubmoduleUpdater
 
 _MAX_PATH_ARGUMENT_COUNT = 200
 # Each of the last five overrides a setting under which git would skip a changed file.
@@ -27,7 +29,7 @@ class ForcedCheckout:
     def __init__(self, git: Git, env: Mapping[str, str]) -> None:
         self._git, self._env = git, {**env, "WTT_FALSE": "false"}
         # Hooks in the config ignore `core.hooksPath`, and git 2.54 disables them only by name.
-        names = _read_config_subsections(git, "hook", "event")
+        names = read_config_subsections(git, "hook", "event")
         disabled = [f"--config-env=hook.{name}.enabled=WTT_FALSE" for name in names]
         self._options = [*_FIXED_OPTIONS, *disabled]
 
@@ -83,47 +85,19 @@ class ForcedCheckout:
             self._run("update-index", "-z", "--stdin", git=baseline, stdin=encode_fields(equal))
 
     def _check_out_submodules(self, source: Path | None) -> None:
-        name_by_path = read_submodule_names(self._git)
-        for entry in list_index_entries(self._git):
-            if not entry.is_submodule:
-                continue
-            directory = self._git.directory / entry.path
-            source_directory = source and source / entry.path
-            is_omitted = bool(source_directory and _is_empty_directory(source_directory))
-            # `git submodule` fails on a gitlink that `.gitmodules` does not declare.
-            if entry.path in name_by_path and not is_omitted:
-                # Unlike `--init`, this leaves the config that all worktrees share unchanged.
-                activation = f"submodule.{name_by_path[entry.path]}.active=true"
-                update = ("submodule", "--quiet", "update", "--checkout", "--force")
-                self._run("-c", activation, *update, "--", f":(literal){entry.path}")
-                submodule = ForcedCheckout(Git.for_work_tree(directory), self._env)
-                submodule._run("clean", "-ffdxq")
-                if path_exists(directory / ".gitmodules"):
-                    submodule._check_out_submodules(source_directory)
-            elif list_directory(directory):
-                shutil.rmtree(directory)
-                directory.mkdir()
+        updater = SubmoduleUpdater(is_forced=True, git_options=self._options, env=self._env)
+        submodules = updater.update(self._git, source)
+        populated_directories = {submodule.directory for submodule in submodules}
+        for submodule in submodules:
+            self._run("clean", "-ffdxq", git=submodule)
+        for git in (self._git, *submodules):
+            for entry in list_index_entries(git):
+                directory = git.directory / entry.path if entry.is_submodule else None
+                if directory and directory not in populated_directories:
+                    shutil.rmtree(directory, ignore_errors=True)
+                    directory.mkdir()
 
     def _run(
         self, *args: str | Path, git: Git | None = None, stdin: bytes | None = None
     ) -> GitResult:
         return (git or self._git).run(*self._options, *args, stdin=stdin, env=self._env)
-
-
-def read_submodule_names(git: Git) -> dict[str, str]:
-    """Return the name of each submodule that `.gitmodules` declares, by its path."""
-    paths = _read_config_subsections(git, "submodule", "path", "--file=.gitmodules")
-    return {path: name for name, path in paths.items()}
-
-
-def _is_empty_directory(path: Path) -> bool:
-    return path_exists(path) and not list_directory(path)
-
-
-def _read_config_subsections(
-    git: Git, section: str, variable: str, *options: str
-) -> dict[str, str]:
-    """Return the value of each key `section.NAME.variable`, by NAME."""
-    query = ("config", *options, "-z", "--get-regexp", rf"^{section}\..*\.{variable}$")
-    pairs = (field.partition("\n") for field in git.run(*query, allowed_statuses=(0, 1)).fields)
-    return {key[len(section) + 1 : -len(variable) - 1]: value for key, _, value in pairs}

@@ -5,16 +5,24 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from worktree_tools.fs import StrPath, is_directory, read_bytes_if_exists, remove_empty_parents
+from worktree_tools.fs import (
+    StrPath,
+    is_directory,
+    read_bytes_if_exists,
+    remove_empty_parents,
+    write_atomically,
+)
 from worktree_tools.git.diff import TreeDiffEntry
+from worktree_tools.git.refs import resolve_commit
 from worktree_tools.git.runner import (
     NO_LAZY_FETCH,
     Git,
-    GitResult,
     build_config_options,
     encode_fields,
 )
+from worktree_tools.git.worktrees import Worktree
 from worktree_tools.hashing import hash_values
+lazy from worktree_tools.git.checkout import is_partial_write
 
 # No worktree exists yet, so neither hooks nor a file system monitor may see these commands.
 _PREPARATION_OPTIONS = build_config_options(
@@ -97,9 +105,7 @@ def is_prepared_checkout_intact(git: Git, *, has_omitted_files: bool) -> bool:
     return not any([changes.wait().stdout, additions.wait().stdout])
 
 
-def apply_tree_changes(
-    git: Git, changes: Sequence[TreeDiffEntry], while_running: Callable[[], object]
-) -> None:
+def apply_tree_changes(git: Git, changes: Sequence[TreeDiffEntry]) -> None:
     """Apply `changes` to an unmodified checkout. `git read-tree` would visit every entry."""
     for change in changes:
         if change.code in ("D", "T"):
@@ -107,7 +113,7 @@ def apply_tree_changes(
     # Deletions come first, because a file may replace a directory.
     ordered_changes = sorted(changes, key=lambda change: change.code != "D")
     entries = encode_fields(f"{c.mode} {c.object_id}\t{c.path}" for c in ordered_changes)
-    git.run("update-index", "-z", "--index-info", stdin=entries, while_running=while_running)
+    git.run("update-index", "-z", "--index-info", stdin=entries)
     if paths := encode_fields(change.path for change in changes if change.code != "D"):
         git.run("checkout-index", "--index", "--force", "-z", "--stdin", stdin=paths)
 
@@ -126,26 +132,49 @@ def reset_files(git: Git) -> None:
     git.run("reset", "--hard", "--no-recurse-submodules", "--quiet")
 
 
-def run_initial_checkout_hook(git: Git, hooks_directory: Path, commit: str) -> GitResult:
-    """Run post-checkout with the arguments that `git worktree add` passes."""
+def check_out_missing_files(git: Git) -> None:
+    """Complete an interrupted checkout of HEAD. A file that was edited since then is kept."""
+    (git.git_directory / "index.lock").unlink(missing_ok=True)
+    git.run("read-tree", "--reset", "HEAD")
+    git.run("sparse-checkout", "reapply", allowed_statuses=None)  # It fails unless sparse.
+    git.run("update-index", "-q", "--refresh")
+    for path in git.run("diff-files", "-z", "--name-only", "--diff-filter=M").fields:
+        if is_partial_write(git, path, ["HEAD"]):
+            (git.directory / path).unlink()
+    git.run("checkout-index", "--all", "--index", "--quiet", allowed_statuses=(0, 1, 128))
+
+
+def repair_worktree_links(worktree: Worktree, branch: str | None, fallback_revision: str) -> None:
+    """Write the `.git` file and HEAD of `worktree`, if its creation was killed before it did."""
+    if worktree.is_missing:
+        gitfile = os.fsencode(f"gitdir: {worktree.git_directory}\n")
+        write_atomically(worktree.path / ".git", gitfile)
+    (worktree.git_directory / "HEAD.lock").unlink(missing_ok=True)
+    if resolve_commit(worktree.git, "HEAD"):
+        return
+    if branch:
+        worktree.git.run("symbolic-ref", "HEAD", f"refs/heads/{branch}")
+    else:
+        worktree.git.run("update-ref", "--no-deref", "HEAD", fallback_revision)
+
+
+def run_initial_checkout_hook(worktree: Worktree, hooks_directory: Path) -> str:
+    """Run post-checkout with the arguments that `git worktree add` passes; return its output."""
+    commit = worktree.head or ""
     options = build_config_options(f"core.hooksPath={hooks_directory}")
-    command = (
-        "hook",
-        "run",
-        "--ignore-missing",
-        "post-checkout",
-        "--",
-        "0" * len(commit),
-        commit,
-        "1",
-    )
-    return git.run(*options, *command, allowed_statuses=None)
+    args = ("--ignore-missing", "post-checkout", "--", "0" * len(commit), commit, "1")
+    return worktree.git.run(*options, "hook", "run", *args, allowed_statuses=None).stderr
 
 
-def add_locked_empty_worktree(git: Git, path: Path, branch: str) -> GitResult:
+def add_locked_empty_worktree(git: Git, path: Path, branch: str) -> None:
     """Add a worktree without files, locked for the reason that git uses during a checkout."""
     options = ("--quiet", "--no-checkout", "--lock", "--reason=initializing")
-    return git.run("worktree", "add", *options, "--", path, branch, allowed_statuses=None)
+    git.run("worktree", "add", *options, "--", path, branch, detached=True)
+
+
+def is_initializing(worktree: Worktree) -> bool:
+    lock_path = worktree.git_directory / "locked"
+    return worktree.is_locked and read_bytes_if_exists(lock_path) == b"initializing\n"
 
 
 def unlock_worktree(git_directory: Path) -> None:

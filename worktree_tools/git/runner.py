@@ -139,11 +139,8 @@ class Git(NamedTuple):
         env: Mapping[str, str] | None = None,
         timeout: float | None = None,
         detached: bool = False,
-        while_running: Callable[[], object] | None = None,
     ) -> GitResult:
         process = self.start(*args, env=env, detached=detached)
-        if while_running:
-            while_running()
         return process.wait(stdin, allowed_statuses, timeout)
 
     def run_with_retries(self, *args: Argument, detached: bool = False) -> GitResult:

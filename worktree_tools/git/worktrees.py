@@ -1,13 +1,12 @@
-"""List and add the worktrees that git has registered."""
+"""List the worktrees that git has registered."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from worktree_tools.fs import read_bytes_if_exists
 from worktree_tools.git.refs import is_null_id, parse_branch_ref
-from worktree_tools.git.runner import Git, GitResult
+from worktree_tools.git.runner import Git
 
 _OPERATION_BY_STATE_FILE = frozendict(
     {
@@ -81,25 +80,6 @@ def list_worktrees(git: Git) -> list[Worktree]:
             )
             worktrees.append(worktree)
     return worktrees
-
-
-def add_worktree(
-    git: Git,
-    path: Path,
-    revision: str,
-    *,
-    new_branch: str | None = None,
-    track: bool = False,
-    detach: bool = False,
-    checkout: bool = True,
-    while_running: Callable[[], object] | None = None,
-) -> GitResult:
-    """Run `git worktree add`. A failing post-checkout hook sets the status, so it is unchecked."""
-    options = ["--track" if track else "--no-track", "-b", new_branch] if new_branch else []
-    options += ["--detach"] if detach else []
-    options += [] if checkout else ["--no-checkout"]
-    args = ("worktree", "add", "--quiet", *options, "--", str(path), revision)
-    return git.run(*args, allowed_statuses=None, while_running=while_running)
 
 
 def map_linked_git_directories(common_directory: Path) -> dict[Path, Path]:

@@ -189,7 +189,9 @@ def _apply_plan(
     reflog_action = _REFLOG_ACTIONS[plan.action] if plan.is_trusted else "wtt sync with {}"
     _move_worktree(worktree, request.tip, plan.new_tip, reflog_action.format(base_name))
     result = result._replace(worktree=worktree._replace(head=plan.new_tip), action=plan.action)
-    if any(change.mode == GITLINK_MODE for change in changes) and (error := update_submodules(git)):
+    if any(change.mode == GITLINK_MODE for change in changes) and (
+        error := update_submodules(git, None, request.tip)
+    ):
         return result._replace(message=f"{result.message} `git submodule update` failed: {error}")
     return result
 

@@ -25,12 +25,18 @@ class BranchSelection(NamedTuple):
 def select_branch(
     snapshot: RepositorySnapshot, name: str, start_point: str | None
 ) -> BranchSelection:
-    """Select the local branch `name`, else a remote branch of that name, else a new branch."""
+    """Select the local branch `name`, else a remote branch of that name, else a new branch.
+
+    `worktree.branch_prefix` is put before a name that no branch has.
+    """
     _require_valid_name(snapshot, name)
     remote_ref = None
-    if name not in snapshot.branches and start_point is None:
-        remote_ref = find_remote_tracking_ref(snapshot.branch_tips, name, snapshot.remote)
-        name = remote_ref.split("/", 3)[3] if remote_ref else name
+    for candidate in (name, snapshot.prefix_name(name)):
+        if candidate not in snapshot.branches and start_point is None:
+            remote_ref = find_remote_tracking_ref(snapshot.branch_tips, candidate, snapshot.remote)
+        name = remote_ref.split("/", 3)[3] if remote_ref else candidate
+        if remote_ref or name in snapshot.branches:
+            break
     if branch := snapshot.branches.get(name):
         if start_point is not None and _resolve_start_point(snapshot, start_point) != branch.tip:
             message = f"The branch {name} already exists, so it cannot start at another commit."
@@ -53,7 +59,7 @@ def select_unused_branch(
 ) -> BranchSelection:
     """Derive a name from `title` that no local or remote branch has, by appending a number."""
     is_branch_name = re.fullmatch(r"\w[\w-]*([./]\w[\w-]*)*", title)
-    base_name = title if is_branch_name else slugify(title) or "task"
+    base_name = snapshot.prefix_name(title if is_branch_name else slugify(title) or "task")
     used_names = set()
     for ref in map(fold_name, snapshot.branch_tips):
         _, namespace, name = ref.split("/", 2)
@@ -98,5 +104,7 @@ def _resolve_start_point(snapshot: RepositorySnapshot, revision: str | None) -> 
         return branch.tip
     if commit := resolve_commit(snapshot.current_git, revision):
         return commit
+    if branch := snapshot.find_branch(revision):
+        return branch.tip
     message = f"There is no branch or commit {revision!r}."
     raise WttError(ErrorCode.UNKNOWN_BRANCH, message, "`git branch --all` lists the branches.")

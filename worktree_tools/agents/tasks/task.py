@@ -41,6 +41,7 @@ class TaskOptions(NamedTuple):
     should_merge: bool
     retry_count: int
     stdout_to_stderr: bool
+    sparse_directories: Sequence[str] = ()
 
 
 class TaskResult(NamedTuple):
@@ -74,7 +75,11 @@ def execute_task(
         if options.task_id:
             name = build_task_branch_name(options.task_id, options.name or "")
         setup = create_and_set_up_worktree(
-            snapshot, name, always_new_branch=True, progress=progress
+            snapshot,
+            name,
+            always_new_branch=True,
+            sparse_directories=options.sparse_directories,
+            progress=progress,
         )
         on_setup(setup)
         scope, snapshot = find_scope(setup.path), read_repository_snapshot(setup.path)

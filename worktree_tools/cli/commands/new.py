@@ -2,7 +2,7 @@ import click
 
 from worktree_tools.cli.console import ConsoleReporter
 from worktree_tools.cli.output import CommandOutput, define_command
-from worktree_tools.cli.parameters import complete_branch_names
+from worktree_tools.cli.parameters import SparseCommand, complete_branch_names, sparse_option
 from worktree_tools.cli.views.setup import report_setup_result, serialize_setup_result
 from worktree_tools.lifecycle import create_and_set_up_worktree
 from worktree_tools.provision.branch_selection import (
@@ -12,7 +12,11 @@ from worktree_tools.provision.branch_selection import (
 from worktree_tools.repository import read_repository_snapshot
 
 
-@define_command("new", example='cd "$(wtt new fix-export)"\nwtt new --pr 128')
+@define_command(
+    "new",
+    example='cd "$(wtt new fix-export)"\nwtt new --pr 128\nwtt new fix-login --sparse api web',
+    cls=SparseCommand,
+)
 @click.argument("name", required=False, shell_complete=complete_branch_names)
 @click.option("--from", "start_point", metavar="REF", help="Start at REF, not at the target.")
 @click.option(
@@ -26,6 +30,7 @@ from worktree_tools.repository import read_repository_snapshot
 @click.option(
     "--pr", "pull_request", type=click.IntRange(1), metavar="N", help="Check out pull request N."
 )
+@sparse_option
 def create_worktree(
     name: str | None,
     start_point: str | None,
@@ -33,6 +38,7 @@ def create_worktree(
     task_id: str | None,
     carry: bool,
     pull_request: int | None,
+    sparse_directories: tuple[str, ...],
 ) -> CommandOutput:
     """Create a branch and a ready worktree, and print its path.
 
@@ -40,6 +46,8 @@ def create_worktree(
     """
     if [start_point is not None, base is not None, carry, pull_request is not None].count(True) > 1:
         raise click.UsageError("Give only one of --from, --base, --carry and --pr.")
+    if carry and sparse_directories:
+        raise click.UsageError("--carry copies changes in any directory, so omit --sparse.")
     if name is None and pull_request is None and not task_id:
         raise click.UsageError("Give the NAME of the branch, or --pr N.")
     snapshot = read_repository_snapshot()
@@ -51,6 +59,7 @@ def create_worktree(
         build_task_branch_name(task_id, name or "") if task_id else name or "",
         start_point=start_point if base is None else base,
         is_stacked=base is not None,
+        sparse_directories=sparse_directories,
         carry_from=snapshot.current_worktree if carry else None,
         progress=ConsoleReporter(),
     )

@@ -3,7 +3,7 @@ import click
 from worktree_tools.agents.tasks.task import Isolation, TaskOptions, execute_task
 from worktree_tools.cli.console import ConsoleReporter, print_message
 from worktree_tools.cli.output import CommandOutput, define_command, is_json_requested
-from worktree_tools.cli.parameters import complete_worktree_names
+from worktree_tools.cli.parameters import SparseCommand, complete_worktree_names, sparse_option
 from worktree_tools.cli.views.removal import serialize_removal_report
 from worktree_tools.cli.views.setup import report_setup_result
 from worktree_tools.merge.results import serialize_merge_result
@@ -14,6 +14,7 @@ from worktree_tools.provision.setup import SetupResult
     "run",
     example='wtt run --task 42 --name "Fix export" --merge --retries 2 -- claude\n'
     "wtt run --in fix-export -- codex\nwtt run --read-only -- codex",
+    cls=SparseCommand,
     context_settings={"allow_interspersed_args": False},
 )
 @click.option("--name", metavar="TITLE", help="The task's title, which also names its branch.")
@@ -40,6 +41,7 @@ from worktree_tools.provision.setup import SetupResult
     metavar="N",
     help="If the merge is refused, run it again up to N times, with WTT_FEEDBACK set.",
 )
+@sparse_option
 @click.argument("args", nargs=-1, required=True, metavar="-- CMD...", type=click.UNPROCESSED)
 def run_task(
     name: str | None,
@@ -49,6 +51,7 @@ def run_task(
     read_only: bool,
     merge: bool,
     retry_count: int,
+    sparse_directories: tuple[str, ...],
     args: tuple[str, ...],
 ) -> CommandOutput:
     """Run an agent or any command as a task.
@@ -62,6 +65,10 @@ def run_task(
         raise click.UsageError("--retries repeats a task whose merge is refused, so add --merge.")
     if worktree_name is not None and (isolation or task_id):
         raise click.UsageError("--in uses an existing worktree, so omit --isolation and --task.")
+    if sparse_directories:
+        if worktree_name is not None or isolation is Isolation.INPLACE:
+            raise click.UsageError("--sparse creates a worktree, so omit --in and --isolation.")
+        isolation = Isolation.WORKTREE
     options = TaskOptions(
         args,
         name,
@@ -72,6 +79,7 @@ def run_task(
         merge,
         retry_count,
         is_json_requested(),
+        sparse_directories,
     )
     result = execute_task(options, on_setup=_report_worktree, progress=ConsoleReporter())
     data = {

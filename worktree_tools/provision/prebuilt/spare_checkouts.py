@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,6 +35,7 @@ from worktree_tools.storage.records import (
     save_record,
 )
 lazy from worktree_tools.ecosystems.directories import is_dependency_name, is_dependency_path
+lazy from worktree_tools.ecosystems.registry import is_tool_config_name
 lazy from worktree_tools.process.inspection import is_directory_in_use
 
 _MAX_OUTDATED_FRACTION = 0.1
@@ -77,27 +77,22 @@ def can_use_spare_checkouts(snapshot: RepositorySnapshot) -> bool:
     )
 
 
-def populate_worktree(
-    snapshot: RepositorySnapshot,
-    worktree: Worktree,
-    commit: str,
-    while_running: Callable[[], object],
-) -> None:
-    """Check out `commit` in a worktree that has no files yet, from a spare if there is one."""
+def take_spare_checkout(snapshot: RepositorySnapshot, worktree: Worktree) -> bool:
+    """Fill a worktree that has no files yet from a spare. Return False if none is ready."""
     log_pool_demand(snapshot, get_spare_pool(snapshot, CHECKOUT_POOL_KEY), time.time(), 1)
     # The index gets its real name last, so that an interrupted checkout is recognizable.
     pending_index = worktree.git_directory / _PENDING_INDEX_NAME
-    spare = _take_spare_checkout(snapshot, worktree, commit, pending_index)
+    spare = _move_spare_checkout(snapshot, worktree, worktree.head or "", pending_index)
     if spare is None:
         pending_index.unlink(missing_ok=True)
-        prepared_checkout.reset_files(worktree.git)
-        return
+        return False
     git = worktree.git._replace(index_file=pending_index)
     if spare.has_omitted_files:
         prepared_checkout.reset_files(git)
     elif spare.changes:
-        prepared_checkout.apply_tree_changes(git, spare.changes, while_running)
+        prepared_checkout.apply_tree_changes(git, spare.changes)
     pending_index.rename(worktree.git_directory / _INDEX_NAME)
+    return True
 
 
 class CheckoutBuilder:
@@ -156,7 +151,7 @@ def _may_copy_build_output(snapshot: RepositorySnapshot) -> bool:
     return bool(snapshot.config.custom_dependencies) or not all(
         is_env_file(path.name)
         or is_dependency_name(path.name)
-        or path.is_file()
+        or is_tool_config_name(path.name)
         or is_dependency_path(path)
         for path in paths
     )
@@ -188,7 +183,7 @@ def _list_applicable_changes(
     return None if any(c.path.endswith(".gitattributes") for c in changes) else changes
 
 
-def _take_spare_checkout(
+def _move_spare_checkout(
     snapshot: RepositorySnapshot, worktree: Worktree, commit: str, index_path: Path
 ) -> _TakenCheckout | None:
     pool = get_spare_pool(snapshot, CHECKOUT_POOL_KEY)
