@@ -13,8 +13,8 @@ from worktree_tools.git.pending_statuses import PendingStatuses
 from worktree_tools.git.status import StatusEntry
 from worktree_tools.git.worktrees import Worktree, get_effective_branch
 from worktree_tools.hashing import hash_values
-from worktree_tools.merge.batching.queue_store import get_queue_positions
-from worktree_tools.merge.checking.check_history import read_check_states
+from worktree_tools.merge.check_history import read_check_states
+from worktree_tools.merge.queue_store import get_queue_positions
 from worktree_tools.merge.stack_bases import StackBase, get_stack_bases
 from worktree_tools.parallel.activity import group_sessions_by_worktree
 from worktree_tools.parallel.conflicts import find_sibling_conflicts
@@ -61,7 +61,7 @@ def build_overview(
     findings = {tree: _find_problems(snapshot, tree) for tree in snapshot.user_worktrees}
     unpushed_counts = _count_unpushed_commits(snapshot)
     pull_requests = read_pull_requests(snapshot)
-    queue_positions = get_queue_positions(snapshot.paths)
+    queue_positions = get_queue_positions(snapshot)
     sessions = group_sessions_by_worktree(snapshot)
     summaries = summarize_worktrees(snapshot, pending_statuses)
     bases = _compare_with_bases(snapshot, summaries)

@@ -165,7 +165,6 @@ def test_queue_of_killed_released_version_is_recovered_after_upgrade(installatio
     with subprocess.Popen(["wtt", "merge", "first"], cwd=repo, stderr=subprocess.DEVNULL) as caller:
         wait_until((home / "blocked").exists)
         installation.install_package(PROJECT_ROOT)
-        assert [row["queue"] for row in run_json(repo, "list")["worktrees"]] == [None, 1, None]
         caller.kill()
     (home / "block").unlink()
     results = run_json(repo, "merge", "second", "first")["results"]

@@ -17,6 +17,18 @@ def test_pass_is_not_reused_with_another_variable(project, name):
     assert project.merge_for_reasons("bad") == ["checks-failed"]
 
 
+def test_pass_is_not_reused_for_equal_tree_with_other_history(project):
+    project.configure_commands("! git log --format=%s $WTT_BASE..HEAD | grep WIP")
+    project.create_branch("good", {"file": ""})
+    project.create_branch("WIP", {"file": ""})
+    assert project.merge_for_reasons("--dry-run", "good") == [None]
+    assert project.merge_for_reasons("WIP") == ["checks-failed"]
+    assert project.merge_for_reasons("-m", "WIP", "good") == ["checks-failed"]
+    assert project.merge_for_reasons("--dry-run", "--strategy=squash", "-m", "OK", "WIP") == [None]
+    assert project.merge_for_reasons("--strategy=squash", "WIP") == ["checks-failed"]
+    assert project.merge_for_reasons("good", "WIP") == [None, "checks-failed"]
+
+
 def test_pass_is_not_reused_after_env_file_changes(project):
     project.write_files({".env": "MODE=lenient\n"})
     project.configure_commands("grep lenient .env")

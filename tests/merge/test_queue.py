@@ -5,8 +5,8 @@ import pytest
 
 from tests.merge.projects import HANG_SCRIPT, Project, wait_for_result
 from tests.support import Checkout, has_exited, require_program, wait_until
-from worktree_tools.merge.batching.queue_store import get_queue_positions
-from worktree_tools.storage.paths import RepositoryPaths
+from worktree_tools.merge.queue_store import get_queue_positions
+from worktree_tools.repository import read_repository_snapshot
 
 
 def test_merge_checks_lands_logs_and_removes_worktree(project):
@@ -70,6 +70,18 @@ def test_batch_returns_one_result_for_each_branch(project):
     assert subjects.split("\n") == [f"Merge branch '{n}'" for n in ("left", "a", "one", "b")]
 
 
+def test_eight_branches_with_one_bad_cost_at_most_five_runs(project):
+    run_counts = []
+    for bad_index in (0, 3, 4, 7):
+        names = [f"b{bad_index}-{index}" for index in range(8)]
+        for index, name in enumerate(names):
+            project.create_branch(name, {name: "", "bad" if index == bad_index else name: ""})
+        expected = ["checks-failed" if index == bad_index else None for index in range(8)]
+        assert project.merge_for_reasons(*names) == expected
+        run_counts.append(len(project.list_check_runs()) - sum(run_counts))
+    assert run_counts == [5, 4, 5, 4]
+
+
 def test_conflict_with_refused_branch_does_not_refuse(project):
     project.create_branch("one", {"README": "one", "bad": ""})
     project.create_branch("two", {"README": "two"})
@@ -83,8 +95,8 @@ def test_twenty_callers_report_positions_and_share_one_run(project):
     first = project.start_caller("hold")
     project.wait_for_blocked_check()
     callers = [project.start_queued_caller(names[0]), *map(project.start_caller, names[1:])]
-    wait_until(lambda: len(get_queue_positions(RepositoryPaths(project / ".git"))) == 21)
-    assert get_queue_positions(RepositoryPaths(project / ".git"))["b0"] == 2
+    wait_until(lambda: len(get_queue_positions(read_repository_snapshot(project.path))) == 21)
+    assert get_queue_positions(read_repository_snapshot(project.path))["b0"] == 2
     assert "b0 is at position 2" in callers[0].stderr_path.read_text()
     project.unblock_checks()
     assert wait_for_result(first)["merged"]
@@ -169,7 +181,7 @@ def test_detached_merge_writes_result_to_log(project):
     project.create_branch("bad")
     project.run_wtt("merge", "--detach", "hold", env={"WTT_SESSION": "s1"})
     project.run_wtt("merge", "--detach", "bad")
-    assert get_queue_positions(RepositoryPaths(project / ".git")) == {"hold": 1, "bad": 2}
+    assert get_queue_positions(read_repository_snapshot(project.path)) == {"hold": 1, "bad": 2}
     project.unblock_checks()
 
     def read_detached_results():
@@ -242,7 +254,7 @@ def test_squash_creates_one_commit_with_all_messages(unconfigured_project):
     tip = work.commit({"b": ""}, "Add b")
     project.merge_branches("work")
     assert project.run_git("log", "-1", "--format=%P") == start
-    assert project.run_git("log", "-1", "--format=%B") == "Squash 'work'\n\n* Add a\n\n* Add b"
+    assert project.run_git("log", "-1", "--format=%B") == "Add a\n\n* Add b"
     assert not work.path.exists()
     assert project.merge_for_reasons(tip) == ["nothing-to-merge"]
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.merge.projects import wait_for_result
 
-NAMES = ("a", "b", "c", "d", "e")
+NAMES = ("a", "b", "c")
 
 
 def list_outcomes(results):
@@ -22,27 +22,52 @@ def failing_project(project):
     return project
 
 
-def test_five_branches_on_failing_target_cost_two_runs(failing_project):
+def test_each_branch_on_failing_target_is_checked_alone(failing_project):
     results = failing_project.merge_branches(*NAMES, status=1)
-    assert list_outcomes(results) == [("checks-failed", True)] * 5
+    assert list_outcomes(results) == [("checks-failed", True)] * 3
     assert all("main itself fails" in result["message"] for result in results)
-    assert len(failing_project.list_check_runs()) == 2
+    runs = [run & set(NAMES) for run in failing_project.list_check_runs()]
+    assert runs == [{"a", "b", "c"}, {"a"}, set(), {"b"}, {"c"}]
     assert failing_project.merge_for_reasons("fix") == [None]
 
 
 def test_later_leader_reuses_failure_of_target(failing_project):
-    results = failing_project.merge_branches("a", status=1)
-    results += failing_project.merge_branches(*NAMES[1:], status=1)
-    assert list_outcomes(results) == [("checks-failed", True)] * 5
+    results = [*failing_project.merge_branches(name, status=1) for name in "ab"]
+    assert list_outcomes(results) == [("checks-failed", True)] * 2
     assert len(failing_project.list_check_runs()) == 3
 
 
-def test_five_branches_that_edit_suspected_files_cost_three_runs(project):
-    project.commit(dict.fromkeys([*NAMES, "bad"], "old"))
-    for name in NAMES:
+def test_branches_to_which_failing_check_does_not_apply_are_merged(project):
+    project.configure('[merge]\nchecks = ["true", { run = "false", paths = ["server*"] }]')
+    names = ("server1", "docs1", "server2", "docs2")
+    for name in names:
         project.create_branch(name)
-    assert list_outcomes(project.merge_branches(*NAMES, status=1)) == [("checks-failed", True)] * 5
-    assert len(project.list_check_runs()) == 3
+    expected = [("checks-failed", True), (None, False)] * 2
+    assert list_outcomes(project.merge_branches(*names, status=1)) == expected
+
+
+def test_failing_target_names_ignored_file_that_was_not_copied(project):
+    project.commit({".gitignore": "licence.bin\n"})
+    project.write_files({"licence.bin": ""})
+    project.configure_commands("test -e licence.*")
+    project.create_branch("good")
+    (result,) = project.merge_branches("good", status=1)
+    assert "licence.bin" in result["message"]
+    assert ".worktreeinclude" in result["message"]
+
+
+@pytest.mark.parametrize("is_setup", [True, False])
+def test_reproduction_fails_like_the_merge(project, is_setup):
+    command = "test ! -e bad || test -e local || { echo no-$((40 + 2)); exit 1; }"
+    project.commit({".gitignore": "local\n"})
+    setup_toml = f"setup = ['{command}']" if is_setup else ""
+    project.configure_commands("true" if is_setup else command, worktree_toml=setup_toml)
+    worktree = project.create_worktree("work")
+    worktree.write_files({"local": "This hides the failure in the branch's own worktree."})
+    worktree.commit({"bad": ""})
+    (result,) = project.merge_branches("work", status=1)
+    reproduction = project.run_shell(result["message"].partition("To reproduce: ")[2], status=1)
+    assert "no-42" in reproduction.stderr
 
 
 @pytest.fixture
@@ -56,18 +81,8 @@ def silently_failing_project(unconfigured_project):
     return project
 
 
-def test_only_branch_that_edits_a_file_lands_as_the_fix(silently_failing_project):
-    project = silently_failing_project
-    project.create_branch("fix", {"verify.sh": "test ! -e broken"})
-    assert project.merge_for_reasons("broken", "a", "fix") == ["checks-failed", None, None]
-
-
-def test_hidden_fix_is_told_so_and_lands_when_its_batch_is_resubmitted(silently_failing_project):
-    project, names = silently_failing_project, ("broken", "a", "required")
-    message = project.merge_branches(*names, status=1)[2]["message"]
-    assert "required was checked only together with other branches" in message
-    assert "wtt merge required` now checks it alone" in message
-    results = project.merge_branches(*names, status=1)
+def test_fix_that_another_branch_hides_is_merged_at_once(silently_failing_project):
+    results = silently_failing_project.merge_branches("broken", "a", "required", status=1)
     assert list_outcomes(results) == [("checks-failed", False), (None, False), (None, False)]
 
 
@@ -92,20 +107,6 @@ def test_joint_fix_of_one_caller_lands_from_failing_batch(project):
     assert wait_for_result(broken)["reason"] == "checks-failed"
     assert fix.wait() == 0
     assert not {"broken-first", "broken-second"} & project.list_files()
-
-
-@pytest.mark.parametrize("is_output_distinct", [True, False])
-def test_fix_lands_from_batch_that_another_branch_fails(project, is_output_distinct):
-    check = "! ls | grep broken" if is_output_distinct else "! ls | grep -q broken"
-    project.configure_commands(check)
-    project.commit({"broken-1st": ""})
-    if is_output_distinct:
-        project.commit({"unrelated": ""})
-    project.create_branch("a")
-    project.create_branch("fix", {"broken-1st": None})
-    project.create_branch("broken-2nd")
-    results = project.merge_branches("a", "fix", "broken-2nd", status=1)
-    assert list_outcomes(results) == [(None, False), (None, False), ("checks-failed", False)]
 
 
 def test_branch_that_fails_an_earlier_check_than_target_is_at_fault(project):

@@ -88,6 +88,20 @@ def test_kept_worktree_survives_later_merges_until_clean(project):
     assert not worktree.path.exists()
 
 
+def test_refusal_neither_sets_nor_clears_keep(project):
+    kept, refused = project.create_worktree("kept"), project.create_worktree("refused")
+    kept.commit({"kept": ""})
+    refused.commit({"left": ""})
+    project.commit({"right": ""})
+    project.merge_branches("--keep", "kept")
+    assert project.merge_for_reasons("kept") == ["nothing-to-merge"]
+    assert project.merge_for_reasons("--keep", "refused") == ["checks-failed"]
+    project.run_shell("git rm -q right; git commit -qm fix; git merge -q --no-edit refused")
+    project.create_branch("good")
+    project.merge_branches("good")
+    assert (kept.path.exists(), refused.path.exists()) == (True, False)
+
+
 def create_stack(project, parent_files):
     parent = project.create_worktree("parent")
     parent.commit({"shared": "1\n"}, "First")
@@ -98,7 +112,7 @@ def create_stack(project, parent_files):
 
 @pytest.mark.parametrize(
     ("strategy", "expected_subjects"),
-    [("squash", ["Squash 'parent'", "Child"]), ("rebase", ["First", "Second", "Child"])],
+    [("squash", ["First", "Child"]), ("rebase", ["First", "Second", "Child"])],
 )
 def test_stacked_branch_lands_after_its_base_in_any_order(project, strategy, expected_subjects):
     start = create_stack(project, {})

@@ -7,8 +7,6 @@ import pytest
 
 from tests.merge.projects import Project, wait_for_result
 from tests.support import Checkout, has_exited, wait_until
-from worktree_tools.merge.batching.queue_store import FAILURE_NOTE, SUBJECT_NOTE, QueueStore
-from worktree_tools.storage.paths import RepositoryPaths
 
 
 def test_tracked_change_in_target_refuses_merge_and_untracked_file_does_not(project):
@@ -176,26 +174,16 @@ def test_infinite_timeout_does_not_break_push(unconfigured_project, origin):
     assert project.merge_branches("good")[0]["pushed"]
 
 
-def test_format_1_ticket_and_pending_update_are_recovered(project):
+def test_pending_update_of_earlier_release_is_recovered(project):
     old_commit, tip = project.get_tip(), project.create_branch("work")
     project.create_branch("good")
     project.run_git("merge", "--ff-only", "work")
-    ticket = "01700000000000000000-abcdef"
-    request = [0, "work", tip, str(project.path), {}, False, True, "s1", ticket]
-    result = ["work", True, None, tip, False, "Merged work.", None]
-    failure = [["tree", "[[], []]"], ["checks-failed", "`false` failed", "output", None]]
-    documents = {
-        f"queue/{ticket}": [request],
-        f"queue/{ticket}.0.checking": "main + work",
-        f"queue/{ticket}.0.failure": failure,
-        "landing.json": ["main", old_commit, tip, False, [[request, result]]],
-    }
-    project.write_files({f".git/worktree-tools/{k}": json.dumps(v) for k, v in documents.items()})
-    store = QueueStore(RepositoryPaths(project / ".git"))
-    (stored_request,) = store.read_requests(ticket)
-    assert (stored_request.branch, stored_request.session_id) == ("work", "s1")
-    assert store.read_note(stored_request, SUBJECT_NOTE) == "main + work"
-    assert store.read_note(stored_request, FAILURE_NOTE).failure.detail == "output"
+    request = {"number": 0, "branch": "work", "tip": tip, "path": str(project.path), "identity": {}}
+    request |= {"dry_run": False, "detached": True, "session": "s1", "ticket": "17-abcdef"}
+    results = [{"request": request, "result": {"branch": "work", "merged": True, "commit": tip}}]
+    update = {"format": 2, "target": "main", "old": old_commit, "new": tip, "push": False}
+    document = json.dumps(update | {"results": results})
+    project.write_files({".git/worktree-tools/landing.json": document})
     project.merge_branches("good")
     events = [event for event in project.run_json("log")["events"] if event["kind"] == "merge"]
     assert [(e["branch"], e.get("session")) for e in events] == [("work", "s1"), ("good", None)]

@@ -4,8 +4,10 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import batched
 from pathlib import Path
 from typing import NamedTuple
+lazy import tempfile
 
 from worktree_tools.fs import read_bytes_if_exists
 from worktree_tools.git.refs import resolve_tree
@@ -25,6 +27,14 @@ class TreeMerge(NamedTuple):
     tree: str
     is_clean: bool
     conflicts: list[str]  # May be empty even if the merge is not clean.
+
+
+class Commit(NamedTuple):
+    commit: str
+    tree: str
+    parents: list[str]
+    author: Mapping[str, str]  # As GIT_AUTHOR_* variables.
+    message: str
 
 
 def merge_commits(
@@ -103,6 +113,27 @@ def create_commit(
     options = [word for parent in parents for word in ("-p", parent)]
     options += ["--gpg-sign"] if sign else []
     return git.run("commit-tree", *options, tree, stdin=os.fsencode(message), env=identity).text
+
+
+def read_commit_range(git: Git, base: str, tip: str) -> list[Commit]:
+    """Return the commits that `tip` has and `base` lacks, parents first."""
+    fields = "%x00".join(("%H", "%T", "%P", "%an", "%ae", "%ad", "%B"))
+    options = ("-z", "--topo-order", "--reverse", "--date=raw", "--no-show-signature")
+    result = git.run("log", *options, f"--format={fields}", f"{base}..{tip}", "--")
+    commits = []
+    for commit, tree, parents, name, email, date, message in batched(result.fields, 7, strict=True):
+        author = {"GIT_AUTHOR_NAME": name, "GIT_AUTHOR_EMAIL": email, "GIT_AUTHOR_DATE": f"@{date}"}
+        commits.append(Commit(commit, tree, parents.split(), author, message))
+    return commits
+
+
+def run_commit_message_hook(git: Git, message: str, *, timeout: float) -> str:
+    """Return `message` as the hook left it. Raise `GitError` if the hook rejects it."""
+    with tempfile.TemporaryDirectory() as directory:
+        path = Path(directory, "COMMIT_EDITMSG")
+        path.write_bytes(os.fsencode(message))
+        git.run("hook", "run", "--ignore-missing", "commit-msg", "--", path, timeout=timeout)
+        return os.fsdecode(path.read_bytes())
 
 
 def read_identity(git: Git) -> dict[str, str]:

@@ -3,8 +3,9 @@
 from worktree_tools.git.merge import get_environment_merge_heads
 from worktree_tools.git.refs import is_ancestor, resolve_commit
 from worktree_tools.git_hooks.events import HookEvent, HookEventType
-from worktree_tools.merge.gate_scope import (
+from worktree_tools.merge.gate import (
     BranchUpdate,
+    Gate,
     describe_merge,
     describe_merge_commit,
     describe_push,
@@ -17,7 +18,6 @@ from worktree_tools.merge.gate_scope import (
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.journal import EventKind, record_event
-lazy from worktree_tools.merge.gate import Gate
 lazy from worktree_tools.merge.plain_git import GitCommand, find_calling_git_command
 
 # With any other option, the result of a rebase can differ from that of a merge.

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from worktree_tools.fs import acquire_lock, stat_if_exists
+from worktree_tools.git.refs import resolve_commit
 from worktree_tools.process.inspection import (
     ProcessId,
     get_command_line,
@@ -15,6 +16,7 @@ from worktree_tools.process.inspection import (
     is_running,
     iterate_ancestor_pids,
 )
+from worktree_tools.progress import ProgressReporter
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage import records
 from worktree_tools.storage.paths import Lock, RepositoryPaths
@@ -101,8 +103,21 @@ def register_plain_merge(
             paths.held_git_locks.unlink(missing_ok=True)
 
 
-def is_plain_merge_running(snapshot: RepositorySnapshot, target_commit: str) -> bool:
-    """Return whether a gated git command that started at `target_commit` is still running."""
+def wait_for_plain_merge(
+    snapshot: RepositorySnapshot, target_commit: str, progress: ProgressReporter
+) -> bool:
+    """Wait for a gated git command that started at `target_commit`. Return False if none runs."""
+    if not _is_plain_merge_running(snapshot, target_commit):
+        return False
+    progress.report_message(f"Waiting for a `git merge` into {snapshot.target}")
+    while _is_plain_merge_running(snapshot, target_commit):
+        if resolve_commit(snapshot.git, snapshot.target_ref) != target_commit:
+            break
+        time.sleep(0.1)
+    return True
+
+
+def _is_plain_merge_running(snapshot: RepositorySnapshot, target_commit: str) -> bool:
     merge = records.load_record(_PLAIN_MERGE_FORMAT, snapshot.paths.plain_merge_record)
     if not merge or merge.target_commit != target_commit:
         return False

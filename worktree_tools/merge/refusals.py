@@ -1,13 +1,55 @@
-"""The refusals that `wtt merge` and the gate for plain git share."""
+"""The preconditions of a merge, and the refusals that the queue, the gate and `wtt push` share."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
-from worktree_tools.errors import ErrorCode, WttError
+from worktree_tools.errors import ErrorCode, WttError, convert_exception
 from worktree_tools.formatting import format_truncated_list
-from worktree_tools.merge.results import CheckFailure, MergeReason
+from worktree_tools.fs import acquire_lock
+from worktree_tools.git.diff import TreeDiffEntry, list_changed_paths
+from worktree_tools.git.refs import find_merge_base
+from worktree_tools.git.runner import Git
+from worktree_tools.git.status import read_status
+from worktree_tools.git.worktrees import get_effective_branch, get_operation_in_progress
+from worktree_tools.merge.results import CheckFailure, MergeReason, MergeResult
 from worktree_tools.process.spawning import format_wtt_command, quote_shell_word
 from worktree_tools.repository import RepositorySnapshot
-from worktree_tools.storage.paths import PROJECT_CONFIG_NAME
+from worktree_tools.storage.paths import PROJECT_CONFIG_NAME, Lock
+lazy from worktree_tools.git.checkout import find_untracked_conflicts
+lazy from worktree_tools.git.index import TrackedPathSet
+lazy from worktree_tools.provision.files.copy_plan import describe_uncopied_paths
+
+_DIRTY_TARGET_REMEDY = "Commit or stash them, then merge again."
+
+
+class ConflictError(WttError):
+    """`branch` conflicts with the revision `base_name` in `paths`."""
+
+    def __init__(
+        self,
+        snapshot: RepositorySnapshot,
+        branch: str,
+        base_name: str,
+        paths: Sequence[str],
+        subcommand: str = "merge",
+    ) -> None:
+        location = f" in {format_truncated_list(paths)}" if paths else ""
+        message = f"{branch} conflicts with {base_name}{location}."
+        command = f"git {subcommand} {quote_shell_word(base_name)}"
+        remedy = f"To resolve it: {format_enter_command(snapshot, branch)} && {command}"
+        super().__init__(ErrorCode.CONFLICT, message, remedy)
+        self.paths = paths
+
+    def add_predecessors(self, git: Git, predecessors: Sequence[tuple[str, str, str]]) -> None:
+        """Add to the message those of `predecessors` that changed a conflicting path."""
+        branches = [
+            branch
+            for branch, parent, commit in predecessors
+            if set(self.paths).intersection(list_changed_paths(git, parent, commit))
+        ]
+        if branches:
+            names = format_truncated_list(branches)
+            self.message += f"\nThe other change is from {names}, earlier in the merge queue."
 
 
 def get_target_commit(snapshot: RepositorySnapshot) -> str:
@@ -19,14 +61,98 @@ def get_target_commit(snapshot: RepositorySnapshot) -> str:
     return snapshot.branches[snapshot.target].tip
 
 
-def build_check_failure_error(
-    snapshot: RepositorySnapshot, branch: str, failure: CheckFailure, base_name: str | None = None
-) -> WttError:
-    """Describe the `failure` of `branch` merged with `base_name`, by default the target."""
-    merge_command = format_merge_target_command(snapshot, branch, base_name)
-    message = failure.format_message(f"{base_name or snapshot.target} + {branch}")
-    remedy = f"To reproduce: {merge_command} && {format_wtt_command('check')}"
-    return WttError(failure.reason, message, remedy)
+def require_updatable_target(snapshot: RepositorySnapshot) -> list[str]:
+    """Raise `WttError` if the target may not move now. Return its tolerated uncommitted paths."""
+    target = snapshot.target
+    _require_no_operation(snapshot, target)
+    if not (checkout := snapshot.find_worktree_on_branch(target)):
+        return []
+    if checkout.is_missing:
+        message = f"{target} is checked out at {checkout.path}, which is missing."
+        raise WttError(ErrorCode.NOT_READY, message, "Restore it, or run `git worktree prune`.")
+    # A dry run must not mistake a fast-forward in progress for the user's changes.
+    with acquire_lock(snapshot.paths.get_lock(Lock.TARGET_UPDATE)):
+        paths = [entry.path for entry in read_status(checkout.git, untracked="no")]
+    if paths and not snapshot.config.allow_dirty_target:
+        names = format_truncated_list(paths)
+        message = f"{target} has uncommitted changes in {checkout.path}: {names}."
+        raise WttError(ErrorCode.TARGET_DIRTY, message, _DIRTY_TARGET_REMEDY)
+    return paths
+
+
+def require_no_overwrite(
+    snapshot: RepositorySnapshot,
+    branch: str,
+    changes: Sequence[TreeDiffEntry],
+    uncommitted_paths: Sequence[str] = (),
+) -> None:
+    """Raise `WttError` if `changes` would overwrite a file in the checkout of the target."""
+    if not (checkout := snapshot.find_worktree_on_branch(snapshot.target)):
+        return
+    if uncommitted_paths:
+        changed = TrackedPathSet(change.path for change in changes)
+        uncommitted = TrackedPathSet(uncommitted_paths)
+        overlap = {path for path in uncommitted.paths if path in changed}
+        overlap.update(path for path in changed.paths if path in uncommitted)
+        if overlap:
+            message = (
+                f"{branch} changes files that have uncommitted changes in {checkout.path}: "
+                f"{format_truncated_list(sorted(overlap))}."
+            )
+            raise WttError(ErrorCode.TARGET_DIRTY, message, _DIRTY_TARGET_REMEDY)
+    if paths := find_untracked_conflicts(checkout, changes):
+        message = (
+            f"{branch} would overwrite untracked or ignored files in the checkout of "
+            f"{snapshot.target}: {format_truncated_list(paths)}."
+        )
+        remedy = "Move those files, or untrack them on the branch with `git rm --cached`."
+        raise WttError(ErrorCode.TARGET_DIRTY, message, remedy)
+
+
+def require_committed_branch(snapshot: RepositorySnapshot, branch: str) -> None:
+    """Raise `WttError` if `branch` is the target, or its worktree has work that is not in it."""
+    if branch == snapshot.target:
+        remedy = f"Name another branch: {format_wtt_command('merge', 'BRANCH')}"
+        raise WttError(ErrorCode.NOTHING_TO_MERGE, f"{branch} is the target branch.", remedy)
+    _require_no_operation(snapshot, branch)
+    for worktree in snapshot.worktrees:
+        # A detached worktree counts only if the merge was started in it.
+        is_current = worktree.git_directory == snapshot.git_directory
+        is_merged = worktree.branch == branch or (
+            is_current and branch == (worktree.head or "")[:12]
+        )
+        if is_merged and not worktree.is_missing and (entries := read_status(worktree.git)):
+            paths = format_truncated_list([entry.path for entry in entries])
+            message = f"{branch} has uncommitted work in {worktree.path}: {paths}."
+            remedy = "Commit, delete or ignore it, then merge again."
+            raise WttError(ErrorCode.BRANCH_DIRTY, message, remedy)
+
+
+def _require_no_operation(snapshot: RepositorySnapshot, branch: str) -> None:
+    for worktree in snapshot.worktrees:
+        with suppress(FileNotFoundError):  # The worktree has just been removed.
+            is_on_branch = get_effective_branch(worktree) == branch
+            if is_on_branch and (operation := get_operation_in_progress(worktree.git_directory)):
+                message = f"A {operation} of {branch} is in progress in {worktree.path}."
+                remedy = "Finish or abort it first."
+                raise WttError(ErrorCode.OPERATION_IN_PROGRESS, message, remedy)
+
+
+def require_new_commits(git: Git, branch: str, tip: str, base_name: str, base: str) -> None:
+    """Raise `WttError` unless `tip` shares history with `base` and has a commit that it lacks."""
+    merge_base = find_merge_base(git, base, tip)
+    if merge_base is None:
+        remedy = "In a shallow clone, fetch the rest of it: git fetch --unshallow"
+        raise WttError(ErrorCode.CONFLICT, f"{branch} shares no history with {base_name}.", remedy)
+    if merge_base == tip:
+        raise build_nothing_to_merge_error(branch, base_name)
+
+
+def build_nothing_to_merge_error(branch: str, base_name: str) -> WttError:
+    message = f"{base_name} already contains all of {branch}."
+    return WttError(
+        ErrorCode.NOTHING_TO_MERGE, message, "Commit your work, or name another branch."
+    )
 
 
 def build_unmerged_base_error(branch: str, base_branch: str) -> WttError:
@@ -35,29 +161,40 @@ def build_unmerged_base_error(branch: str, base_branch: str) -> WttError:
     return WttError(MergeReason.BASE_UNMERGED, message, remedy)
 
 
-def build_overwrite_error(
-    snapshot: RepositorySnapshot, branch: str, paths: Sequence[str]
+def build_check_failure_error(
+    snapshot: RepositorySnapshot, branch: str, failure: CheckFailure, base_name: str | None = None
 ) -> WttError:
-    message = (
-        f"{branch} would overwrite untracked or ignored files in the checkout of "
-        f"{snapshot.target}: {format_truncated_list(paths)}."
+    """Describe the `failure` of `branch` merged with `base_name`, by default the target."""
+    base_name = base_name or snapshot.target
+    remedy = (
+        f"To reproduce: {format_enter_command(snapshot, branch)} && "
+        f"git merge {quote_shell_word(base_name)} && {format_wtt_command('check', '--fresh')}"
     )
-    remedy = "Move those files, or untrack them on the branch with `git rm --cached`."
-    return WttError(ErrorCode.TARGET_DIRTY, message, remedy)
+    return WttError(failure.reason, failure.format_message(f"{base_name} + {branch}"), remedy)
 
 
-def format_merge_target_command(
-    snapshot: RepositorySnapshot,
-    branch: str,
-    base_name: str | None = None,
-    *,
-    is_rebase: bool = False,
-) -> str:
-    """Return a shell line that merges the target, or `base_name`, into a worktree of `branch`."""
+def build_failing_target_error(
+    snapshot: RepositorySnapshot, branch: str, failure: CheckFailure
+) -> WttError:
+    """Describe a `failure` of `branch` that the target has without it too."""
+    target = snapshot.target
+    message = failure.format_message(f"{target} + {branch}")
+    message += f"\n{target} itself fails at this step, without {branch}."
+    if uncopied_paths := describe_uncopied_paths(snapshot, output=failure.detail):
+        message += f"\n{uncopied_paths}"
+    return WttError(failure.reason, message, f"Fix {target} first, or merge a branch that does.")
+
+
+def build_refusal(branch: str, cause: WttError | OSError) -> MergeResult:
+    error = convert_exception(cause)
+    reason = MergeReason(error.code) if error.code in MergeReason else MergeReason.NOT_READY
+    message = f"Not merged: {error.message}\n{branch} is unchanged. {error.remedy}"
+    return MergeResult(branch, reason=reason, message=message)
+
+
+def format_enter_command(snapshot: RepositorySnapshot, branch: str) -> str:
+    """Return a shell command that changes to a worktree of `branch`, creating one if needed."""
     if worktree := snapshot.find_worktree_on_branch(branch):
-        directory = quote_shell_word(worktree.path)
-    else:
-        arguments = [branch] if branch in snapshot.branches else ["merge-trial", "--from", branch]
-        directory = f'"$({format_wtt_command("new", *arguments)})"'
-    subcommand = "rebase" if is_rebase else "merge"
-    return f"cd {directory} && git {subcommand} {quote_shell_word(base_name or snapshot.target)}"
+        return f"cd {quote_shell_word(worktree.path)}"
+    arguments = [branch] if branch in snapshot.branches else ["merge-trial", "--from", branch]
+    return f'cd "$({format_wtt_command("new", *arguments)})"'

@@ -33,6 +33,7 @@ class MergeOptions(NamedTuple):
     strategy: MergeStrategy | None = None  # None means `merge.strategy`.
     message: str | None = None  # Replaces the generated commit message.
     keeps_worktree: bool = False
+    is_detached: bool = False
 
 
 DEFAULT_OPTIONS = MergeOptions()
@@ -56,6 +57,10 @@ class CheckFailure(NamedTuple):
     detail: str  # The end of the output, or the remedy.
     log_path: str | None = None
     command: str | None = None  # The check that failed. None if the setup did.
+
+    @property
+    def step(self) -> tuple[MergeReason, str | None]:
+        return self.reason, self.command
 
     def format_message(self, subject: str) -> str:
         log_line = self.log_path and f"Full output: {self.log_path}"

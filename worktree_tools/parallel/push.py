@@ -15,7 +15,8 @@ from worktree_tools.git.remotes import (
     push_branch_commit,
 )
 from worktree_tools.git.runner import GitError
-from worktree_tools.merge.checking.branch_check import check_branch_merged_with
+from worktree_tools.merge.check import check_branch
+from worktree_tools.merge.refusals import build_refusal
 from worktree_tools.merge.stack_bases import get_stack_base
 from worktree_tools.parallel.forge import (
     Forge,
@@ -88,12 +89,12 @@ def push_branch(
     has_upstream = snapshot.target_upstream in snapshot.branch_tips
     base_name = snapshot.target_upstream.split("/", 2)[2] if has_upstream else snapshot.target
     base_commit = snapshot.target_tips[-1]
-    check = check_branch_merged_with(
-        snapshot, branch, base_commit, base_name=base_name, progress=progress
-    )
-    result = PushResult(branch, remote, commit, False, check.reason, f"Not pushed: {check.message}")
-    if check.reason:
-        return result
+    result = PushResult(branch, remote, commit, False, None, "")
+    try:
+        check_branch(snapshot, branch, base_commit, base_name=base_name, progress=progress)
+    except WttError as error:
+        reason = build_refusal(branch, error).reason
+        return result._replace(reason=reason, message=f"Not pushed: {error}")
     worktree = snapshot.find_worktree_on_branch(branch)
     # The pre-push hook runs in the branch's worktree, but a relative URL does not work there.
     is_url_relative = (get_remote_url(snapshot.git, remote) or "").startswith(".")

@@ -21,7 +21,7 @@ from worktree_tools.merge.results import MergeReason, MergeResult
 from worktree_tools.progress import ProgressReporter
 from worktree_tools.repository import Repository, RepositorySnapshot
 from worktree_tools.storage.logs import create_log_file
-lazy from worktree_tools.merge.batching.queue import merge_branches
+lazy from worktree_tools.merge.queue import merge_branches
 lazy from worktree_tools.parallel.push import push_branch
 
 

@@ -1,15 +1,20 @@
+import click
+
 from worktree_tools.cli.console import ConsoleReporter, print_message
 from worktree_tools.cli.output import CommandOutput, define_command
-from worktree_tools.merge.checking.checks import NO_CHECKS_MESSAGE
-from worktree_tools.merge.checking.worktree_check import check_current_worktree
+from worktree_tools.merge.check import NO_CHECKS_MESSAGE, check_head_commit, check_working_files
 from worktree_tools.repository import read_repository_snapshot
 
 
-@define_command("check", example="wtt check")
-def run_checks() -> CommandOutput:
+@define_command("check", example="wtt check\nwtt check --fresh")
+@click.option(
+    "--fresh", is_flag=True, help="Check the last commit as a merge does, after a fresh setup."
+)
+def run_checks(fresh: bool) -> CommandOutput:
     """Run the checks in this worktree, on its current files."""
     snapshot = read_repository_snapshot()
-    failure = check_current_worktree(snapshot, ConsoleReporter(always_show_output=True))
+    check = check_head_commit if fresh else check_working_files
+    failure = check(snapshot, ConsoleReporter(always_show_output=not fresh))
     commands = [check.command for check in snapshot.config.checks]
     data: dict[str, object] = {"passed": not failure, "checks": commands}
     if not failure:
@@ -17,7 +22,9 @@ def run_checks() -> CommandOutput:
     name = snapshot.current_worktree.name
     # The output of a failed check has already been streamed.
     print_message(
-        (failure._replace(detail="") if failure.log_path else failure).format_message(name)
+        (failure._replace(detail="") if failure.log_path and not fresh else failure).format_message(
+            name
+        )
     )
     data |= {"reason": failure.reason, "message": failure.format_message(name)}
     return CommandOutput(data, exit_status=1)

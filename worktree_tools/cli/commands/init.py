@@ -9,7 +9,7 @@ from worktree_tools.git_hooks.installer import refresh_hooks
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.provision.config_template import write_proposed_config
 from worktree_tools.repository import read_repository_snapshot
-lazy from worktree_tools.merge.checking.worktree_check import check_current_worktree
+lazy from worktree_tools.merge.check import check_working_files
 
 
 @define_command("init", example="wtt init && wtt install")
@@ -50,7 +50,7 @@ def initialize_config() -> CommandOutput:
     click.echo(text)
     if not click.confirm("Run the checks once now?", default=True):
         return CommandOutput(data)
-    failure = check_current_worktree(snapshot, ConsoleReporter(always_show_output=True))
+    failure = check_working_files(snapshot, ConsoleReporter(always_show_output=True))
     if not failure:
         return CommandOutput(data, "The checks passed.")
     message = failure._replace(detail="").format_message(snapshot.current_worktree.name)

@@ -4,7 +4,7 @@ from worktree_tools.cli.console import ConsoleReporter, print_message
 from worktree_tools.cli.output import CommandOutput, define_command
 from worktree_tools.cli.parameters import complete_branch_names
 from worktree_tools.config.settings import MergeStrategy
-from worktree_tools.merge.batching import queue
+from worktree_tools.merge import queue
 from worktree_tools.merge.results import (
     MergeOptions,
     MergeReason,
@@ -59,11 +59,10 @@ def merge_branches(
         strategy=MergeStrategy(strategy) if strategy else None,
         message="\n\n".join(paragraphs) if paragraphs else None,
         keeps_worktree=keep,
+        is_detached=detach,
     )
     if ticket:
-        results = list(queue.wait_for_results(snapshot, ticket, options).values())
-    elif detach:
-        results = queue.merge_in_background(snapshot, names, options, progress=progress)
+        results = list(queue.complete_ticket(snapshot, ticket, options).values())
     else:
         results = queue.merge_branches(snapshot, names, options, progress=progress)
     results = list(map(_add_sandbox_remedy, results))

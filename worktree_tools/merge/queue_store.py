@@ -1,6 +1,6 @@
 """The merge queue on disk. A caller's ticket is valid while the caller holds a lock on it.
 
-Tickets and their notes are plain files, so that merges work with a locked or damaged database.
+Tickets, results and states are plain files, so that merges work with a locked or damaged database.
 """
 
 import os
@@ -8,18 +8,24 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from worktree_tools.config.settings import MergeStrategy
+from worktree_tools.errors import WttError
 from worktree_tools.fs import acquire_lock, is_locked, list_directory, path_exists, try_lock
 from worktree_tools.merge.results import (
     CHECK_FAILURE_CODEC,
     MERGE_RESULT_CODEC,
     CheckFailure,
+    MergeReason,
+    MergeResult,
+    serialize_merge_result,
 )
+from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage import records
-from worktree_tools.storage.paths import RepositoryPaths
+from worktree_tools.storage.journal import EventKind, record_event
 from worktree_tools.storage.records import BOOLEAN, INTEGER, PATH, STRING, RecordFormat
+lazy from worktree_tools.merge.refusals import build_refusal
 
 
 class MergeRequest(NamedTuple):
@@ -33,21 +39,19 @@ class MergeRequest(NamedTuple):
     is_dry_run: bool
     is_detached: bool
     session_id: str | None
-    ticket: str = ""  # Assigned by `QueueStore.enqueue`.
+    ticket: str = ""  # Assigned by `QueueStore.enqueue_requests`.
     environment_key: str = ""  # Only requests with equal keys share a batch.
     strategy: MergeStrategy = MergeStrategy.MERGE
     message: str | None = None
     base_number: int | None = None  # The request in this ticket for the branch's unmerged base.
-    fork_point: str | None = None  # The last commit in `tip` that belongs to its base branch.
+    fork_point: str | None = (
+        None  # The last commit of `tip` that is not its own, nor in the target.
+    )
+    keeps_worktree: bool = False
 
     @property
     def age_seconds(self) -> float:
         return time.time() - int(self.ticket.partition("-")[0]) / 1e9
-
-
-class RecordedFailure(NamedTuple):
-    key: str  # Identifies the tree and the commands.
-    failure: CheckFailure
 
 
 class Predecessor(NamedTuple):
@@ -58,26 +62,16 @@ class Predecessor(NamedTuple):
     commit: str
 
 
-class NoteKind[T](NamedTuple):
-    """A file that is attached to a request, for its caller or for the next leader."""
+class RequestState(NamedTuple):
+    """What the leader knows about a pending request, for its caller and for the next leader."""
 
-    suffix: str
-    record_format: RecordFormat[T]
-
-
-def define_value_format[T](key: str, codec: records.Codec[T]) -> RecordFormat[T]:
-    """Return a format that stores one value under `key`. Format 1 stored the bare value."""
-    wrapper = records.Codec[T](
-        lambda value: {key: codec.encode(value)},
-        lambda data: codec.decode(records.require_type(data, dict).get(key)),
-    )
-    return RecordFormat(wrapper, 2, lambda document, _: {key: document})
+    subject: str = ""  # The last merge that was checked with it.
+    predecessors: Sequence[Predecessor] = ()
+    failures: Mapping[str, CheckFailure] = frozendict()  # Of the batches that it was in.
 
 
-def _migrate_failure(document: object, version: int) -> object:
-    """Format 1 has an array in place of the key, which no current key equals."""
-    items = records.require_type(document, list)
-    return [str(items[:1]), *items[1:]]
+class _Ticket(NamedTuple):
+    requests: Sequence[MergeRequest]
 
 
 _OPTIONAL_STRING = records.define_optional(STRING)
@@ -97,28 +91,31 @@ MERGE_REQUEST_CODEC = records.define_record(
     message=("message", _OPTIONAL_STRING),
     base_number=("base", records.define_optional(INTEGER)),
     fork_point=("fork_point", _OPTIONAL_STRING),
+    keeps_worktree=("keep", BOOLEAN),
 )
-_TICKET_FORMAT = define_value_format("requests", records.define_sequence(MERGE_REQUEST_CODEC))
-RECORDED_FAILURE_CODEC = records.define_record(
-    RecordedFailure, key=("key", STRING), failure=("failure", CHECK_FAILURE_CODEC)
+_TICKET_CODEC = records.define_record(
+    _Ticket, requests=("requests", records.define_sequence(MERGE_REQUEST_CODEC))
 )
 _PREDECESSOR_CODEC = records.define_record(
     Predecessor, branch=("branch", STRING), parent=("parent", STRING), commit=("commit", STRING)
 )
-RESULT_NOTE = NoteKind("answer", RecordFormat(MERGE_RESULT_CODEC, 2))
-FAILURE_NOTE = NoteKind("failure", RecordFormat(RECORDED_FAILURE_CODEC, 2, _migrate_failure))
-SUBJECT_NOTE = NoteKind("checking", define_value_format("subject", STRING))
-PREDECESSORS_NOTE = NoteKind(
-    "predecessors", define_value_format("merges", records.define_sequence(_PREDECESSOR_CODEC))
+_STATE_CODEC = records.define_record(
+    RequestState,
+    subject=("subject", STRING),
+    predecessors=("predecessors", records.define_sequence(_PREDECESSOR_CODEC)),
+    failures=("failures", records.define_mapping(CHECK_FAILURE_CODEC)),
 )
+_TICKET_FORMAT = RecordFormat(_TICKET_CODEC, version=2)
+_RESULT_FORMAT = RecordFormat(MERGE_RESULT_CODEC, version=2)
+_STATE_FORMAT = RecordFormat(_STATE_CODEC, version=2)
 
 
 class QueueStore:
-    def __init__(self, paths: RepositoryPaths) -> None:
-        self._directory = paths.queue_directory
+    def __init__(self, snapshot: RepositorySnapshot) -> None:
+        self._repository, self._directory = snapshot.repository, snapshot.paths.queue_directory
 
     @contextmanager
-    def enqueue(self, requests: Sequence[MergeRequest]) -> Iterator[tuple[str, int]]:
+    def enqueue_requests(self, requests: Sequence[MergeRequest]) -> Iterator[tuple[str, int]]:
         """Create a ticket. Yield its name and its locked descriptor, which a child may inherit."""
         with ExitStack() as stack:
             # Without this lock a ticket could appear ahead of a batch that is being checked.
@@ -128,7 +125,7 @@ class QueueStore:
                 temporary_path.unlink(missing_ok=True)
                 file = stack.enter_context(temporary_path.open("xb"))
                 try_lock(file.fileno(), wait=True)
-                queued: Sequence[MergeRequest] = [r._replace(ticket=ticket) for r in requests]
+                queued = _Ticket([request._replace(ticket=ticket) for request in requests])
                 file.write(records.encode_record(_TICKET_FORMAT, queued))
                 file.flush()
                 temporary_path.rename(self._directory / ticket)  # Never seen unlocked or partial.
@@ -142,15 +139,16 @@ class QueueStore:
         return is_locked(self._directory / ticket)
 
     def get_modification_time_ns(self) -> int:
-        """Return when a ticket or a note was last created or deleted."""
+        """Return when a file of the queue was last created or deleted."""
         return self._directory.stat().st_mtime_ns
 
     def read_requests(self, ticket: str) -> Sequence[MergeRequest]:
-        return records.load_record(_TICKET_FORMAT, self._directory / ticket) or ()
+        record = records.load_record(_TICKET_FORMAT, self._directory / ticket)
+        return record.requests if record else ()
 
     def list_pending_requests(self, ticket: str) -> list[MergeRequest]:
         requests = self.read_requests(ticket)
-        return [r for r in requests if not path_exists(self._get_note_path(r, RESULT_NOTE))]
+        return [r for r in requests if not path_exists(self._get_path(r, "answer"))]
 
     def list_queued_requests(self, environment_key: str | None = None) -> list[MergeRequest]:
         """Return the pending requests of running callers in queue order, without dry runs."""
@@ -171,20 +169,53 @@ class QueueStore:
                 self.delete_ticket(ticket)
         return abandoned
 
-    def read_note[T](self, request: MergeRequest, kind: NoteKind[T]) -> T | None:
-        return records.load_record(kind.record_format, self._get_note_path(request, kind))
+    def find_unmerged_base(self, request: MergeRequest) -> MergeRequest | None:
+        """Return the request that `request` is stacked on, if it is pending or was refused."""
+        for base in self.read_requests(request.ticket):
+            if base.number == request.base_number:
+                result = self.read_result(base)
+                if not result or result.reason not in (None, MergeReason.NOTHING_TO_MERGE):
+                    return base
+        return None
 
-    def write_note[T](self, request: MergeRequest, kind: NoteKind[T], value: T) -> None:
-        records.save_record(kind.record_format, self._get_note_path(request, kind), value)
+    def read_state(self, request: MergeRequest) -> RequestState:
+        return (
+            records.load_record(_STATE_FORMAT, self._get_path(request, "state")) or RequestState()
+        )
 
-    def _get_note_path[T](self, request: MergeRequest, kind: NoteKind[T]) -> Path:
-        return self._directory / f"{request.ticket}.{request.number}.{kind.suffix}"
+    def update_state(self, request: MergeRequest, **fields: Any) -> None:
+        state = self.read_state(request)._replace(**fields)
+        records.save_record(_STATE_FORMAT, self._get_path(request, "state"), state)
+
+    def read_result(self, request: MergeRequest) -> MergeResult | None:
+        return records.load_record(_RESULT_FORMAT, self._get_path(request, "answer"))
+
+    def publish_result(self, request: MergeRequest, result: MergeResult) -> None:
+        """Pass `result` to the caller and to the journal, unless a killed leader has done so."""
+        if not self.read_result(request):
+            self.log_result(request, result)
+            records.save_record(_RESULT_FORMAT, self._get_path(request, "answer"), result)
+
+    def refuse_request(self, request: MergeRequest, cause: WttError | OSError) -> None:
+        self.publish_result(request, build_refusal(request.branch, cause))
+
+    def log_result(self, request: MergeRequest, result: MergeResult) -> None:
+        details = serialize_merge_result(result)
+        if request.is_detached:
+            details |= {"detached": True, "session": request.session_id}
+        elif request.is_dry_run:
+            return
+        kind = EventKind.REFUSAL if result.reason else EventKind.MERGE
+        record_event(self._repository.database, kind, request.caller_path, details)
+
+    def _get_path(self, request: MergeRequest, suffix: str) -> Path:
+        return self._directory / f"{request.ticket}.{request.number}.{suffix}"
 
     def _list_tickets(self) -> list[str]:
         return sorted({name.partition(".")[0] for name in list_directory(self._directory)} - {""})
 
 
-def get_queue_positions(paths: RepositoryPaths) -> dict[str, int]:
+def get_queue_positions(snapshot: RepositorySnapshot) -> dict[str, int]:
     """Return the position of each queued branch, starting at 1."""
-    numbered = list(enumerate(QueueStore(paths).list_queued_requests(), 1))
+    numbered = list(enumerate(QueueStore(snapshot).list_queued_requests(), 1))
     return {request.branch: position for position, request in reversed(numbered)}

@@ -11,8 +11,8 @@ from worktree_tools.git.refs import find_merge_base
 from worktree_tools.git.remotes import get_push_destination, push_commit
 from worktree_tools.git.runner import GitError, GitTimeoutError
 from worktree_tools.git.upstream_tip import fetch_remote_tip
-from worktree_tools.merge.batching.commit_messages import is_signing_enabled
-from worktree_tools.merge.batching.queue_store import MergeRequest
+from worktree_tools.merge.candidates import is_signing_enabled
+from worktree_tools.merge.queue_store import MergeRequest
 from worktree_tools.progress import ProgressReporter
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import FETCH_REF_PREFIX
@@ -23,10 +23,9 @@ _MAX_LOST_RACE_COUNT = 5
 class PushOutcome(NamedTuple):
     is_pushed: bool
     message: str
-    is_timeout: bool = False
 
 
-class UpstreamTracker:
+class Upstream:
     """The upstream's tip as one leader knows it. It is fetched first, and after a failed push."""
 
     def __init__(self, progress: ProgressReporter) -> None:
@@ -36,7 +35,7 @@ class UpstreamTracker:
         self._lost_race_count = 0
         self._bases: dict[tuple[str, str], str] = {}
 
-    def get_base_commit(
+    def merge_with_target(
         self, snapshot: RepositorySnapshot, target_commit: str, request: MergeRequest
     ) -> str:
         """Return a commit that contains both `target_commit` and the tip of the upstream."""
@@ -51,16 +50,29 @@ class UpstreamTracker:
 
     def push_or_refetch(self, snapshot: RepositorySnapshot, commit: str) -> PushOutcome | None:
         """Push `commit`. Return None if the upstream has moved, so that it must be rebuilt."""
-        outcome, expected_tip = push_target(snapshot, commit, self._progress), self._tip
-        if outcome.is_pushed:
-            self._tip = commit
-        elif not outcome.is_timeout and self._lost_race_count < _MAX_LOST_RACE_COUNT:
-            self._fetch_tip(snapshot)
+        git, target, expected_tip = snapshot.source_git, snapshot.target, self._tip
+        remote, ref = get_push_destination(git, target)
+        self._progress.report_message(f"Pushing {target} to {remote}")
+        try:
+            push_commit(git, remote, commit, ref, timeout=snapshot.config.timeout_seconds)
+        except GitError as error:
+            if (
+                not isinstance(error, GitTimeoutError)
+                and self._lost_race_count < _MAX_LOST_RACE_COUNT
+            ):
+                self._fetch_tip(snapshot)
             if self._tip != expected_tip:
                 self._lost_race_count += 1
                 self._progress.report_message("The upstream has moved; checking again")
                 return None
-        return outcome
+            refspec = f"{target}:{ref.removeprefix('refs/heads/')}"
+            message = (
+                f"The push to {remote} failed, so the merge is only local.\n{error.stderr}\n"
+                f"Fix the cause, then run: {shlex.join(['git', 'push', remote, refspec])}"
+            )
+            return PushOutcome(False, message)
+        self._tip = commit
+        return PushOutcome(True, f"Pushed to {remote}.")
 
     def _fetch_tip(self, snapshot: RepositorySnapshot) -> None:
         git, timeout = snapshot.source_git, snapshot.config.timeout_seconds
@@ -70,24 +82,6 @@ class UpstreamTracker:
         # If the branch is absent the push creates it, and otherwise the push reports the error.
         with suppress(GitError):
             self._tip = fetch_remote_tip(git, remote, ref, FETCH_REF_PREFIX, timeout=timeout)
-
-
-def push_target(
-    snapshot: RepositorySnapshot, commit: str, progress: ProgressReporter
-) -> PushOutcome:
-    git, target = snapshot.source_git, snapshot.target
-    remote, ref = get_push_destination(git, target)
-    progress.report_message(f"Pushing {target} to {remote}")
-    try:
-        push_commit(git, remote, commit, ref, timeout=snapshot.config.timeout_seconds)
-    except GitError as error:
-        command = shlex.join(["git", "push", remote, f"{target}:{ref.removeprefix('refs/heads/')}"])
-        message = (
-            f"The push to {remote} failed, so the merge is only local.\n{error.stderr}\n"
-            f"Fix the cause, then run: {command}"
-        )
-        return PushOutcome(False, message, isinstance(error, GitTimeoutError))
-    return PushOutcome(True, f"Pushed to {remote}.")
 
 
 def _merge_upstream(
