@@ -21,7 +21,7 @@ from worktree_tools.storage.records import (
 GATE_KEYS = (
     *("merge.checks", "merge.target", "merge.dependencies", "merge.cache"),
     *("merge.allow_dirty_target", "worktree.setup", "worktree.dependencies"),
-    *("worktree.copy", "worktree.link", "worktree.env"),
+    *("worktree.copy", "worktree.link", "worktree.env", "worktree.shared_databases"),
 )
 _APPROVAL_KEYS = (
     *GATE_KEYS,

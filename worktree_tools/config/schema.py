@@ -113,6 +113,9 @@ _COMMANDS = _define_list('commands, such as ["npm test"]', _is_text)
 _PATHS = _define_list('paths inside the repository, such as [".env"]', _is_repository_path)
 _SIZE = ValueType('a size, such as "2 GB"', lambda v: _parse_size(v) is not None, _parse_size)
 _ENVIRONMENT = ValueType('a table of strings, such as { PORT = "{port}" }', _is_environment)
+_VARIABLE_NAMES = _define_list(
+    'variable names, such as ["DATABASE_URL"]', lambda name: _is_text(name) and name.isidentifier()
+)
 _TIMEOUT = ValueType(
     "a number of seconds above 0",
     lambda value: type(value) in (int, float) and value > 0,
@@ -138,6 +141,7 @@ SETTINGS = {
     "worktree.copy": ("copy_patterns", _PATHS),
     "worktree.link": ("link_patterns", _PATHS),
     "worktree.env": ("env_templates", _ENVIRONMENT),
+    "worktree.shared_databases": ("shared_databases", _VARIABLE_NAMES),
     "worktree.setup": ("setup_commands", _COMMANDS),
     "worktree.teardown": ("teardown_commands", _COMMANDS),
     "worktree.spares": ("spare_count", ValueType("a whole number, 0 or more", _is_count)),

@@ -43,6 +43,7 @@ class Config(NamedTuple):
     copy_patterns: tuple[str, ...] | None = None  # None means detection.
     link_patterns: tuple[str, ...] = ()
     env_templates: Mapping[str, str] = frozendict()
+    shared_databases: tuple[str, ...] = ()  # The names of variables.
     setup_commands: tuple[str, ...] = ()
     teardown_commands: tuple[str, ...] = ()
     spare_count: int | None = None  # None means that recent demand decides.

@@ -22,6 +22,8 @@ from worktree_tools.storage.paths import Lock, WorktreePaths, get_port_registry_
 
 # Below the ephemeral ports of Linux and macOS.
 BASE_PORTS = range(20000, 32000, 10)
+# PostgreSQL and DNS truncate a name at 63 bytes, and users put a prefix before the slug.
+_DISTINCT_SLUG_LENGTH = 24
 
 
 class WorktreeAllocation(NamedTuple):
@@ -92,19 +94,31 @@ def _select_allocation(
     worktree: Worktree, others: Mapping[Path, WorktreeAllocation]
 ) -> WorktreeAllocation:
     used_ports = {other.port for other in others.values()}
-    used_slugs = {other.slug for other in others.values()}
     base_slug = slugify(worktree.branch or worktree.path.name) or "worktree"
     # A worktree that is created again at the same path usually gets the same ports.
     start_index = zlib.crc32(os.fsencode(worktree.path)) % len(BASE_PORTS)
     stored = load_allocation(WorktreePaths(worktree.git_directory))
-    preferred = stored or WorktreeAllocation(BASE_PORTS[start_index], base_slug)
-    slugs = (preferred.slug, *(f"{base_slug}-{number}" for number in range(2, len(others) + 3)))
-    for port in (preferred.port, *BASE_PORTS[start_index:], *BASE_PORTS[:start_index]):
+    used_slugs = {other.slug for other in others.values()}
+    is_slug_kept = stored and stored.slug not in used_slugs
+    slug = stored.slug if stored and is_slug_kept else _select_slug(base_slug, used_slugs)
+    preferred_port = stored.port if stored else BASE_PORTS[start_index]
+    for port in (preferred_port, *BASE_PORTS[start_index:], *BASE_PORTS[:start_index]):
         if port not in used_ports and not _is_registered_elsewhere(port, worktree):
-            return WorktreeAllocation(port, next(s for s in slugs if s not in used_slugs))
+            return WorktreeAllocation(port, slug)
     message = f"All {len(BASE_PORTS)} port ranges are held by other worktrees."
     remedy = f"Remove some with `{format_wtt_command('clean')}`."
     raise WttError(ErrorCode.NO_PORTS, message, remedy)
+
+
+def _select_slug(base_slug: str, used_slugs: set[str]) -> str:
+    """Return `base_slug`, or a numbered form if another slug starts with the same characters."""
+    used_prefixes = {slug[:_DISTINCT_SLUG_LENGTH] for slug in used_slugs}
+    slug, number = base_slug, 1
+    while slug[:_DISTINCT_SLUG_LENGTH] in used_prefixes:
+        number += 1
+        suffix = f"-{number}"
+        slug = base_slug[: _DISTINCT_SLUG_LENGTH - len(suffix)].rstrip("-") + suffix
+    return slug
 
 
 def _get_registry_entry(port: int) -> Path:

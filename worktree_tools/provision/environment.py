@@ -16,6 +16,7 @@ lazy from worktree_tools.ecosystems.directories import is_dependency_name, is_de
 lazy from worktree_tools.ecosystems.environment import isolate_environment
 lazy from worktree_tools.git.index import list_index_entries
 lazy from worktree_tools.process.inspection import get_process_environment, iterate_ancestor_pids
+lazy from worktree_tools.provision.databases import get_database_variables
 
 _DROPPED_PREFIXES = (
     *("GIT_CONFIG_COUNT", "GIT_CONFIG_KEY_", "GIT_CONFIG_PARAMETERS", "GIT_CONFIG_VALUE_"),
@@ -27,9 +28,10 @@ _UNREDIRECTED_NAME = r"_|HOME|PWD|OLDPWD|(WTT|DIRENV|__MISE|_OLD_VIRTUAL)_.*"
 
 
 def get_worktree_variables(snapshot: RepositorySnapshot, worktree: Worktree) -> dict[str, str]:
-    """Return the `WTT_*` variables and, except for the source, `worktree.env`."""
+    """Return the `WTT_*` variables, those of the worktree's databases, and `worktree.env`."""
     allocation = get_allocation(snapshot, worktree)
-    values = {} if worktree == snapshot.source else expand_env_templates(snapshot, worktree)
+    templates = {} if worktree == snapshot.source else expand_env_templates(snapshot, worktree)
+    values = get_database_variables(snapshot, worktree, os.environ, templates) | templates
     return values | {
         "WTT_PATH": str(worktree.path),
         "WTT_BRANCH": worktree.branch or "",

@@ -15,6 +15,7 @@ CHECK_WORKTREE_NAME = "_merge-check"
 PRIVATE_DIRECTORY_NAME = ".wtt"
 STAGING_DIRECTORY_NAME = ".wtt-staging"
 TOOL_CACHE_DIRECTORY_NAME = ".wtt-cache"
+SQLITE_DIRECTORY_NAME = ".wtt-databases"
 APPLY_DIRECTORY_PREFIX = ".wtt-apply-"
 HOOKS_BACKUP_SUFFIX = ".before-wtt"
 TRASH_ENTRY_NAME = "entry.json"
@@ -101,6 +102,7 @@ class RepositoryPaths(StatePaths):
         self.hooks_settings = state / "hooks/settings.sh"
         self.hooks_include = common_directory / HOOKS_INCLUDE_PATH
         self.forwarding_hooks_directory = common_directory / FORWARDING_HOOKS_PATH
+        self.database_copies = state / "databases"
         self.queue_directory = state / "queue"
         self.check_in_progress_marker = state / "checking"
         self.pending_target_update = state / "landing.json"
@@ -122,6 +124,7 @@ class WorktreePaths:
         self.setup_record = metadata / "setup.json"
         self.lifecycle_marker = metadata / "has-lifecycle-scripts"  # Tested by a hook shim.
         self.allocation = metadata / "identity.json"
+        self.database_owner = metadata / "databases.json"
         self.readiness_cache = metadata / "inspected.json"
         self.local_commits_record = metadata / "own-work.json"
         self.restore_record = metadata / "restored.json"

@@ -5,15 +5,18 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 lazy from dotenv.parser import Binding, parse_stream
 
 from worktree_tools.fs import MAX_USER_FILE_BYTES, read_bytes_if_exists, write_atomically
+from worktree_tools.relative_paths import is_env_file as is_env_file
 
 ENV_FILE_NAME = ".env"
 
 _BOM = "\ufeff"
 _HOME_PATTERN = r"~|\$HOME|\$\{HOME\}"
+_VARIABLE_PATTERN = r"\$\{(\w+)(?:(:?[-?])([^}]*))?\}|\$(\w+)"
 # Group 1 is the text up to the end of the key. The match ends before any trailing comment.
 _ASSIGNMENT_PATTERN = r"""(?sx)
     (\s* (?:export[ \t]+)? (?:'[^']+' | [^=\#\s]+))
@@ -21,8 +24,47 @@ _ASSIGNMENT_PATTERN = r"""(?sx)
 """
 
 
-def is_env_file(relative_path: str) -> bool:
-    return os.path.basename(relative_path).startswith(ENV_FILE_NAME)
+class ValueEdit(NamedTuple):
+    value: str  # The expanded value after the edit.
+    old_part: str
+    new_part: str
+
+
+def parse_env_values(content: bytes) -> dict[str, str]:
+    """Return the assignments, without expanding the variables in them."""
+    return {b.key: b.value for b in _parse_bindings(content) if b.key and b.value is not None}
+
+
+def expand_assignments(content: bytes, defaults: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Return each assignment in order, with `$NAME` and `${NAME:-default}` expanded.
+
+    A variable's value is that of an earlier assignment, or else the one in `defaults`.
+    """
+    scope, assignments = dict(defaults), []
+    for binding in _parse_bindings(content):
+        if binding.key and binding.value is not None:
+            scope[binding.key] = _expand_binding(binding, scope)
+            assignments.append((binding.key, scope[binding.key]))
+    return assignments
+
+
+def edit_assignments(
+    content: bytes, edits: Mapping[int, ValueEdit], defaults: Mapping[str, str]
+) -> bytes:
+    """Change a part of some values, and keep all other bytes, quotes and variables.
+
+    The keys of `edits` are indexes into the result of `expand_assignments`.
+    """
+    scope, lines, index = dict(defaults), [], 0
+    for binding in _parse_bindings(content):
+        line = binding.original.string
+        if binding.key and binding.value is not None:
+            if edit := edits.get(index):
+                line = _edit_line(line, binding.key, edit, scope)
+            scope[binding.key] = edit.value if edit else _expand_binding(binding, scope)
+            index += 1
+        lines.append(line)
+    return os.fsencode(_BOM * content.startswith(_BOM.encode()) + "".join(lines))
 
 
 def set_env_values(content: bytes, values: Mapping[str, str]) -> bytes:
@@ -121,6 +163,34 @@ class SourceReferences:
 
 def _parse_bindings(content: bytes) -> Iterator[Binding]:
     return parse_stream(io.StringIO(os.fsdecode(content).removeprefix(_BOM), newline=""))
+
+
+def _expand_binding(binding: Binding, scope: Mapping[str, str]) -> str:
+    def expand_variable(match: re.Match[str]) -> str:
+        if match[4]:  # An undefined `$word` is more likely a part of a password.
+            return match[0] if is_single_quoted else scope.get(match[4], match[0])
+        return scope.get(match[1]) or (match[3] if match[2] in ("-", ":-") else "")
+
+    if "$" not in (value := binding.value or ""):
+        return value
+    is_single_quoted = binding.original.string.partition("=")[2].lstrip().startswith("'")
+    return re.sub(_VARIABLE_PATTERN, expand_variable, value)
+
+
+def _edit_line(line: str, key: str, edit: ValueEdit, scope: Mapping[str, str]) -> str:
+    """Return the smallest change of the assignment `line` that expands to `edit.value`."""
+    start = line.index("=") + 1
+    is_quoted = line[start:].lstrip().startswith(("'", '"'))
+    candidates = [line]
+    if is_quoted or _quote_value(edit.new_part) == edit.new_part:
+        # The old part is literal text or the value of a variable. If empty, it matches everywhere.
+        for pattern in (re.escape(edit.old_part), _VARIABLE_PATTERN):
+            matches = reversed(list(re.compile(pattern).finditer(line, start)))
+            candidates += [line[: m.start()] + edit.new_part + line[m.end() :] for m in matches]
+    for candidate in candidates:
+        if expand_assignments(os.fsencode(candidate), scope) == [(key, edit.value)]:
+            return candidate
+    return os.fsdecode(set_env_values(os.fsencode(line), {key: edit.value}))
 
 
 def _quote_value(value: str) -> str:

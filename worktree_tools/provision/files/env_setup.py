@@ -1,51 +1,84 @@
-"""The setup step that adapts a worktree's `.env` files."""
+"""The setup step that gives a worktree its own variables and databases."""
 
 import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
-from worktree_tools.git.index import select_ignored_paths
+from worktree_tools.databases.detection import DatabaseReference, Engine
+from worktree_tools.ecosystems.directories import is_dependency_name, is_dependency_path
+from worktree_tools.errors import convert_exception
+from worktree_tools.filetree.caches import is_cache_path
+from worktree_tools.formatting import format_size, format_truncated_list
+from worktree_tools.fs import create_ignored_directory, write_atomically
+from worktree_tools.git.index import select_ignored_paths, start_ignored_listing
+from worktree_tools.provision import databases
 from worktree_tools.provision.context import SetupContext
+from worktree_tools.provision.databases import Assignment, DatabaseOwner, Isolation
 from worktree_tools.provision.environment import expand_env_templates
 from worktree_tools.provision.files import env_file
 from worktree_tools.provision.files.env_file import ENV_FILE_NAME
 from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.provision.metadata import ProvisionedPath, ProvisionMethod
+from worktree_tools.relative_paths import is_env_file, list_parent_paths
+from worktree_tools.storage.paths import SQLITE_DIRECTORY_NAME
+lazy from worktree_tools.databases import copies
+lazy from worktree_tools.databases.client import DatabaseError
+lazy from worktree_tools.databases.sqlite import copy_sqlite_file
+
+_SHARED_KEY = "worktree.shared_databases"
+_RAILS_CONFIG_PATH = "config/database.yml"
+_EXPORT_HINT = 'Commands that wtt starts have the values; in a shell, run `eval "$(wtt env)"`.'
 
 
 def apply_env_templates(context: SetupContext) -> None:
-    """Write `worktree.env` into `.env` once, so that the user's later edits are kept."""
-    values, record = expand_env_templates(context.snapshot, context.worktree), context.record
-    path = context.checkout / ENV_FILE_NAME
-    if not values or (values == record.env_values and path.exists()):
-        return
-    obstacle = None
-    if ENV_FILE_NAME in context.tracked_paths:
-        obstacle = FindingCode.TRACKED, "is tracked"
-    elif ProvisionedPath(ENV_FILE_NAME, ProvisionMethod.LINK) in record.provisioned_paths:
-        obstacle = FindingCode.SHARED_LINK, "is shared with the main checkout"
-    elif path.exists() and not path.is_file():
-        obstacle = FindingCode.SHARED_LINK, "is not a regular file"
-    elif not select_ignored_paths(context.worktree.git, [ENV_FILE_NAME]):
-        obstacle = FindingCode.NOT_IGNORED, "is not in .gitignore"
-    if obstacle:
-        message = (
-            f"{ENV_FILE_NAME} {obstacle[1]}, so `worktree.env` was not written to it. "
-            'Commands that wtt starts have the values; in a shell, run `eval "$(wtt env)"`.'
+    ignored_paths = start_ignored_listing(context.snapshot.source_git).wait()
+    context.findings += configure_environment(context, ignored_paths)
+
+
+def configure_environment(context: SetupContext, ignored_paths: Sequence[str]) -> list[Finding]:
+    """Write `worktree.env`, and copy each database that the worktree has no copy of yet.
+
+    `ignored_paths` are those of the source. No finding blocks readiness.
+    """
+    snapshot, worktree = context.snapshot, context.worktree
+    values = expand_env_templates(snapshot, worktree)
+    written_files, unwritten_files = _list_env_files(context, ignored_paths, bool(values))
+    owner = databases.get_owner(snapshot, worktree)
+    owner = owner._replace(written_files=written_files, unwritten_files=unwritten_files)
+    if _is_check(context):  # A copy that a killed run left must not be reused.
+        owner = owner._replace(id=os.urandom(16).hex())
+    _write_configured_values(context, written_files, values)
+    isolation = Isolation(snapshot, worktree, owner, os.environ, values)
+    exports = isolation.list_exports()
+    unwritten_names = _list_unwritten_names(isolation, owner, values)
+    owner = owner._replace(exported_names=sorted({*unwritten_names, *(e.key for e in exports)}))
+    # The names change before any copy is made, so that a kill leaves no path to an original.
+    databases.save_owner(worktree, owner)
+    for path in written_files:
+        _write_database_names(context, isolation, path)
+    # Of a tracked file, only an exported value is isolated, and so needs a copy.
+    assignments = [
+        item
+        for item in isolation.files.assignments
+        if item.reference
+        and not isolation.is_configured(item.reference)
+        and (
+            item.path in written_files or item in exports or isolation.get_value(item) == item.value
         )
-        context.findings.append(Finding(obstacle[0], ENV_FILE_NAME, "worktree.env", message))
-    else:
-        # A link to another copied file stays a link. Any other link is replaced by a file.
-        target = os.path.relpath(os.path.realpath(path), context.checkout)
-        target = target if target in record.file_digests else ENV_FILE_NAME
-        is_unedited = not path.exists() or context.is_unedited_file(target)
-        env_file.write_env_values(context.checkout / target, values)
-        context.save_file_digests([target] if is_unedited else [])
-    context.save_record(context.record._replace(env_values=values))
+    ]
+    return [
+        *_report_unwritten_values(context, unwritten_names, unwritten_files),
+        *_report_exports(isolation, owner, exports),
+        *_report_shared_databases(context, assignments),
+        *_copy_server_databases(context, isolation, owner, assignments),
+        *_copy_sqlite_files(context, isolation, assignments, ignored_paths),
+    ]
 
 
 def report_absent_env_paths(context: SetupContext) -> None:
     """Add a finding for each relocated path that exists in the source but not in the worktree."""
     source = context.snapshot.source_directory
-    for name in filter(env_file.is_env_file, context.record.file_digests):
+    for name in filter(is_env_file, context.record.file_digests):
         content = env_file.read_env_file(source / name)
         references = env_file.SourceReferences(content, source, context.checkouts)
         for key in references.values:
@@ -56,3 +89,318 @@ def report_absent_env_paths(context: SetupContext) -> None:
                         "To copy it, add it to .worktreeinclude or `worktree.copy`."
                     )
                     context.findings.append(Finding(FindingCode.ABSENT, path, None, message))
+
+
+def _is_check(context: SetupContext) -> bool:
+    return context.snapshot.is_check_worktree(context.worktree)
+
+
+def _is_data_directory(checkout: Path, path: str) -> bool:
+    return not (
+        is_dependency_name(os.path.basename(path))
+        or is_cache_path(path)
+        or is_dependency_path(checkout / path)
+    )
+
+
+def _list_env_files(
+    context: SetupContext, ignored_paths: Sequence[str], needs_root_file: bool
+) -> tuple[list[str], list[str]]:
+    """Return the worktree's env files that setup may change, and those that it may not."""
+    checkout, provisioned_paths = context.checkout, context.record.provisioned_paths
+    copied_paths = {entry.path for entry in provisioned_paths if not entry.is_link}
+    candidates = [*os.listdir(checkout), *ignored_paths, *(e.path for e in provisioned_paths)]
+    for path in copied_paths:
+        if (checkout / path).is_dir() and _is_data_directory(checkout, path):
+            for directory, subdirectories, names in (checkout / path).walk():
+                subdirectories[:] = [
+                    name for name in subdirectories if not is_dependency_name(name)
+                ]
+                prefix = directory.relative_to(checkout)
+                candidates += [f"{prefix}/{name}" for name in names if is_env_file(name)]
+    paths = set(filter(databases.is_active_env_file, context.tracked_paths.paths))
+    paths.update(p for p in candidates if is_env_file(p) and p not in context.tracked_paths)
+    paths = {path for path in paths if os.path.lexists(checkout / path)}
+    paths.update([ENV_FILE_NAME] if needs_root_file else [])
+    # A link to another file of the worktree stays a link, and that file is changed.
+    targets = {path: _resolve_links(context, path) for path in paths}
+    private_paths = {
+        target
+        for target in targets.values()
+        if not target.startswith("../")
+        and target not in context.tracked_paths
+        and ((checkout / target).is_file() or not (checkout / target).exists())
+    }
+    copied = {p for p in private_paths if copied_paths & {p, *list_parent_paths(p)}}
+    ignored = copied | select_ignored_paths(context.worktree.git, private_paths - copied)
+    written = {path for path in paths if targets[path] in ignored}
+    return sorted(written), sorted(paths - written)
+
+
+def _resolve_links(context: SetupContext, path: str) -> str:
+    return os.path.relpath(os.path.realpath(context.checkout / path), context.checkout)
+
+
+def _write_file(context: SetupContext, path: str, content: bytes) -> None:
+    target = _resolve_links(context, path)
+    exists = (context.checkout / target).exists()
+    is_unedited = not exists or context.is_unedited_file(target)
+    write_atomically(context.checkout / target, content, None if exists else 0o600)
+    context.save_file_digests([target] if is_unedited else [])
+
+
+def _write_configured_values(
+    context: SetupContext, paths: Sequence[str], values: Mapping[str, str]
+) -> None:
+    """Write `worktree.env` to `.env`, and to each other file that defines one of its keys."""
+    if not values:
+        return
+    for path in paths:
+        location = context.checkout / path
+        is_edited = location.exists() and not context.is_unedited_file(
+            _resolve_links(context, path)
+        )
+        if is_edited and values == context.record.env_values:
+            continue  # The user's later edits are kept.
+        content = location.read_bytes() if location.exists() else b""
+        keys = values if path == ENV_FILE_NAME else env_file.parse_env_values(content)
+        new_content = env_file.set_env_values(content, {k: values[k] for k in values if k in keys})
+        if new_content != content:
+            _write_file(context, path, new_content)
+    context.save_record(context.record._replace(env_values=values))
+
+
+def _write_database_names(context: SetupContext, isolation: Isolation, path: str) -> None:
+    files = isolation.files
+    assignments = [item for item in files.assignments if item.path == path]
+    if all(isolation.get_value(item) == item.value for item in assignments):
+        return
+    edits = {}
+    for index, item in enumerate(assignments):
+        if reference := item.reference:
+            values = (item.value, isolation.get_value(item))
+            old_name, new_name = (
+                value[len(reference.prefix) : len(value) - len(reference.suffix)]
+                for value in values
+            )
+            edits[index] = env_file.ValueEdit(values[1], old_name, new_name)
+    # A name must not depend on a variable from elsewhere, which may or may not be exported.
+    unknown_values = {reference.variable: "\0" for reference in files.references}
+    defaults = files.get_defaults(path) | unknown_values
+    _write_file(context, path, env_file.edit_assignments(files.contents[path], edits, defaults))
+
+
+def _list_unwritten_names(
+    isolation: Isolation, owner: DatabaseOwner, values: Mapping[str, str]
+) -> list[str]:
+    """Return the keys of `worktree.env` that no changed file has, or that another file has too."""
+    assignments = isolation.files.assignments
+    written_keys = {item.key for item in assignments if item.path in owner.written_files}
+    unwritten_keys = {item.key for item in assignments if item.path in owner.unwritten_files}
+    return [key for key in values if key in unwritten_keys or key not in written_keys]
+
+
+def _describe_obstacle(context: SetupContext, path: str) -> tuple[FindingCode, str]:
+    location = context.checkout / path
+    target = _resolve_links(context, path)
+    if path in context.tracked_paths or target in context.tracked_paths:
+        return FindingCode.TRACKED, "is tracked"
+    if target.startswith("../"):
+        return FindingCode.SHARED_LINK, "is shared with the main checkout"
+    if location.exists() and not location.is_file():
+        return FindingCode.SHARED_LINK, "is not a regular file"
+    return FindingCode.NOT_IGNORED, "is not in .gitignore"
+
+
+def _report_unwritten_values(
+    context: SetupContext, names: Sequence[str], paths: Sequence[str]
+) -> Iterator[Finding]:
+    for path in paths if names else []:
+        keys = env_file.parse_env_values(env_file.read_env_file(context.checkout / path))
+        if path == ENV_FILE_NAME or not keys.keys().isdisjoint(names):
+            code, predicate = _describe_obstacle(context, path)
+            message = f"{path} {predicate}, so `worktree.env` was not written to it. {_EXPORT_HINT}"
+            yield Finding(code, path, "worktree.env", message)
+
+
+def _report_exports(
+    isolation: Isolation, owner: DatabaseOwner, exports: Sequence[Assignment]
+) -> Iterator[Finding]:
+    """Say which variables still name an original for a program that lacks the exports."""
+    exported_values = {item.key: isolation.get_value(item) for item in exports}
+    origins: dict[str | None, list[Assignment]] = {}
+    for item in isolation.files.assignments:
+        if item.path not in owner.written_files and isolation.get_value(item) != item.value:
+            origins.setdefault(item.path, []).append(item)
+    for path, items in origins.items():
+        names = format_truncated_list(sorted({item.key for item in items}))
+        origin = f"{path}, which setup may not change" if path else "your environment"
+        message = f"This worktree has its own database, but {names} is set in {origin}. "
+        message += _EXPORT_HINT
+        if any(exported_values[item.key] != isolation.get_value(item) for item in items):
+            message += " Several places set different values, and only one can be exported."
+        yield Finding(FindingCode.EXPORTED, path, None, message)
+
+
+def _report_shared_databases(
+    context: SetupContext, assignments: Sequence[Assignment]
+) -> Iterator[Finding]:
+    shared = {
+        item.key: (item.path, item.reference.server)
+        for item in assignments
+        if item.reference
+        and (item.reference.server.engine is Engine.SERVICE or not item.reference.server.is_local)
+    }
+    for key, (path, server) in shared.items():
+        choice = f"add {key} to `{_SHARED_KEY}`"
+        if server.engine is Engine.SERVICE:
+            if _is_check(context):
+                continue
+            message = (
+                f"{key} names a server that every worktree shares. Give each its own with "
+                f"`worktree.env` (see the guide), or {choice}."
+            )
+        elif _is_check(context):
+            message = (
+                f"{key} names a database on another host ({server.host}), so the checks got a name "
+                f"that does not exist. Use a local server, set {key} in `worktree.env`, or "
+                f"{choice} to let the checks change that database."
+            )
+        else:
+            message = (
+                f"{key} names a database on another host ({server.host}), which every worktree "
+                f"shares and merge checks do not get. Use a local server, or {choice}."
+            )
+        yield Finding(FindingCode.SHARED_DATABASE, path, _SHARED_KEY, message)
+    rails_config = env_file.read_env_file(context.checkout / _RAILS_CONFIG_PATH)
+    has_server = any(b"adapter: " + name in rails_config for name in (b"postg", b"mysql", b"trilo"))
+    has_variable = "DATABASE_URL" in (
+        *(item.key for item in assignments),
+        *context.snapshot.config.env_templates,
+        *context.snapshot.config.shared_databases,
+    )
+    if has_server and not has_variable:
+        message = (
+            f"Every worktree shares the databases that only {_RAILS_CONFIG_PATH} names. "
+            "For a copy in each, set DATABASE_URL in .env."
+        )
+        yield Finding(FindingCode.SHARED_DATABASE, _RAILS_CONFIG_PATH, None, message)
+
+
+def _copy_server_databases(
+    context: SetupContext,
+    isolation: Isolation,
+    owner: DatabaseOwner,
+    assignments: Sequence[Assignment],
+) -> Iterator[Finding]:
+    # Several variables may name one database, with accounts that have different privileges.
+    groups: dict[tuple[str, str], list[tuple[Assignment, DatabaseReference]]] = {}
+    for item in reversed(assignments):
+        reference = item.reference
+        if not reference or reference.server.engine in (Engine.SQLITE, Engine.SERVICE):
+            continue
+        if reference.server.is_local:
+            port = reference.server.address.rpartition(":")[2]
+            key = (isolation.get_name(item, reference), port)
+            groups.setdefault(key, []).append((item, reference))
+    for (name, _), group in groups.items():
+        item, reference = group[0]
+        common_directory = context.snapshot.common_directory
+        copy = copies.DatabaseCopy(
+            name,
+            copies.get_source_name(common_directory, reference.name),
+            reference.server,
+            owner.id,
+            context.worktree.name,
+            common_directory,
+            list(isolation.files.contents),
+            _is_check(context),
+        )
+        accounts = dict.fromkeys(account for _, other in group for account in other.accounts)
+        errors = []
+        for account in accounts:
+            try:
+                has_source = copies.create_copy(
+                    copy._replace(server=copies.resolve_engine(account))
+                )
+            except DatabaseError as error:
+                errors.append(str(error))
+                continue
+            if not has_source:
+                message = f"{item.key} names {copy.source_name}, which does not exist, so "
+                yield Finding(FindingCode.ABSENT, item.path, None, f"{message}{name} is empty.")
+            break
+        else:
+            yield _build_copy_failure(context, item, copy, errors[0])
+
+
+def _build_copy_failure(
+    context: SetupContext, assignment: Assignment, copy: copies.DatabaseCopy, cause: str
+) -> Finding:
+    message = (
+        f"The database {copy.source_name} was not copied: {cause}. It is unchanged, and "
+        f"{assignment.key} names {copy.name}, which does not exist. Fix the cause and run "
+        f"{context.retry_command}, or add {assignment.key} to `{_SHARED_KEY}` to use the original."
+    )
+    if not copy.is_for_check and (command := copies.format_copy_command(copy)):
+        message += f"\nTo copy it yourself: {command}"
+    return Finding(FindingCode.DATABASE_NOT_COPIED, assignment.path, None, message)
+
+
+def _list_ignored_sqlite_files(source: Path, ignored_paths: Sequence[str]) -> Iterator[str]:
+    for path in ignored_paths:
+        if path.endswith(databases.SQLITE_SUFFIXES) and not is_cache_path(path):
+            yield path
+        elif path.endswith("/") and _is_data_directory(source, path.removesuffix("/")):
+            for file in (source / path).glob("*.sqlite*"):
+                if file.name.endswith(databases.SQLITE_SUFFIXES):
+                    yield path + file.name
+
+
+def _copy_sqlite_files(
+    context: SetupContext,
+    isolation: Isolation,
+    assignments: Sequence[Assignment],
+    ignored_paths: Sequence[str],
+) -> Iterator[Finding]:
+    source, checkout = context.snapshot.source_directory, context.checkout
+    originals = {path: source / path for path in _list_ignored_sqlite_files(source, ignored_paths)}
+    for item in assignments:
+        if item.reference and item.reference.server.engine is Engine.SQLITE:
+            originals |= isolation.locate_sqlite_files(item, item.reference.name)
+            # A program may resolve a relative path against any directory.
+            suffix = f"/{os.path.normpath(item.reference.name)}"
+            originals |= {path: source / path for path in ignored_paths if path.endswith(suffix)}
+    for path in originals:
+        if path.startswith(f"{SQLITE_DIRECTORY_NAME}/"):
+            create_ignored_directory(checkout / SQLITE_DIRECTORY_NAME)
+            (checkout / path).parent.mkdir(parents=True, exist_ok=True)
+    pending_paths = [
+        path
+        for path, original in originals.items()
+        if original.is_file()
+        and path not in context.tracked_paths
+        and os.path.realpath(checkout / path) == str(checkout / path)  # Not in `worktree.link`.
+        and (_is_check(context) or not (checkout / path).exists())
+    ]
+    ignored_here = select_ignored_paths(context.worktree.git, pending_paths)
+    for path in pending_paths:
+        size_bytes = originals[path].stat().st_size
+        if path not in ignored_here:
+            cause = "it is not in .gitignore, so it could be committed"
+        elif size_bytes > copies.MAX_COPY_BYTES:
+            limit = format_size(copies.MAX_COPY_BYTES)
+            cause = f"it has {format_size(size_bytes)}, and the limit is {limit}"
+        else:
+            try:
+                copy_sqlite_file(originals[path], checkout / path)
+            except OSError as error:
+                cause = convert_exception(error).message
+            else:
+                context.save_provisioned_path(ProvisionedPath(path, ProvisionMethod.COPY), [path])
+                continue
+        message = (
+            f"The database {originals[path]} was not copied: {cause}. Fix the cause and run "
+            f"{context.retry_command}, or copy it to {checkout / path} with SQLite's `.backup`."
+        )
+        yield Finding(FindingCode.DATABASE_NOT_COPIED, path, None, message)
