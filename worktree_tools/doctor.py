@@ -8,26 +8,24 @@ from typing import NamedTuple
 
 from worktree_tools.agents.sandbox import find_sandbox_problems
 from worktree_tools.agents.settings import find_agent_hook_problems, list_installed_agents
-from worktree_tools.config.settings import DependencyMethod
-from worktree_tools.ecosystems.registry import detect_projects
 from worktree_tools.errors import WttError
-from worktree_tools.filetree.copy import can_clone_between
+from worktree_tools.filetree.scan import measure_tree
 from worktree_tools.formatting import format_size
 from worktree_tools.git.config import get_git_version
 from worktree_tools.git.hooks import list_hook_programs
-from worktree_tools.git.index import start_tracked_listing
 from worktree_tools.git_hooks import installer
 from worktree_tools.git_hooks.pre_commit import list_required_stages
 from worktree_tools.git_hooks.repair import InstallationKind, load_installation
 from worktree_tools.merge.gate_scope import has_merge_checks
 from worktree_tools.process.caller import format_approval_remedy
 from worktree_tools.process.spawning import format_wtt_command, quote_shell_word
+from worktree_tools.proposals.config_file import can_clone_into_worktrees, list_linkable_projects
 from worktree_tools.provision.files.copy_plan import describe_uncopied_paths
 from worktree_tools.provision.prebuilt.spare_policy import measure_spares
 from worktree_tools.provision.readiness import find_readiness_problems
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.logs import BACKGROUND_WORK_SOURCE, diagnose_exception, read_failures
-from worktree_tools.storage.paths import PROJECT_CONFIG_NAME
+from worktree_tools.storage.paths import PROJECT_CONFIG_NAME, WorktreePaths
 from worktree_tools.trash.retention import measure_trash_size
 
 _MAX_FAILURE_COUNT = 5
@@ -176,27 +174,17 @@ def _diagnose_ignored_paths(snapshot: RepositorySnapshot) -> Iterator[Diagnostic
 
 def _diagnose_cloning(snapshot: RepositorySnapshot) -> Iterator[Diagnostic]:
     root = snapshot.worktree_root
-    existing_directory = next(path for path in (root, *root.parents) if path.exists())
-    if can_clone_between(snapshot.common_directory, existing_directory):
+    if can_clone_into_worktrees(snapshot):
         yield Diagnostic(Severity.OK, f"Copies in {root} share their blocks with the originals.")
     else:
         message = f"Files cannot be cloned into {root}, so each copy takes its full size."
         remedy = "APFS, Btrfs and XFS can clone within one disk."
-        if managers := _list_managers_with_store(snapshot):
+        if managers := sorted({project.manager for project in list_linkable_projects(snapshot)}):
             remedy = (
                 f'With `method = "install"` under [worktree], {" and ".join(managers)} would link '
                 "packages from a shared store instead."
             )
         yield Diagnostic(Severity.NOTE, message, remedy)
-
-
-def _list_managers_with_store(snapshot: RepositorySnapshot) -> list[str]:
-    """Return the package managers whose copies `worktree.method = "install"` would replace."""
-    source = snapshot.source_path
-    if not source or snapshot.config.worktree_method is DependencyMethod.INSTALL:
-        return []
-    projects = detect_projects(source, start_tracked_listing(snapshot.source_git).wait().paths)
-    return sorted({p.manager for p in projects if p.can_install_from_store and p.is_installed()})
 
 
 def _diagnose_failures(snapshot: RepositorySnapshot) -> Iterator[Diagnostic]:
@@ -218,8 +206,22 @@ def _diagnose_failures(snapshot: RepositorySnapshot) -> Iterator[Diagnostic]:
 
 
 def _diagnose_disk_usage(snapshot: RepositorySnapshot) -> Iterator[Diagnostic]:
-    spare_bytes, trash_bytes = measure_spares(snapshot), measure_trash_size(snapshot)
-    message = f"Spares use {format_size(spare_bytes)}, and the trash {format_size(trash_bytes)}."
+    root = snapshot.root_paths
+    # Every directory of ours is counted, whichever release or feature has created it.
+    state_directories = [snapshot.paths.state_directory, *root.private_directory.glob("*")]
+    state_directories += (WorktreePaths(w.git_directory).metadata_directory for w in snapshot.worktrees)
+    other_directories = set(state_directories) - {root.spares_directory, root.trash_directory}
+    trash_bytes = measure_trash_size(snapshot)
+    sizes = {
+        "spares": measure_spares(snapshot),
+        "the trash": trash_bytes,
+        "the check worktree": measure_tree(snapshot.check_worktree_path).size_bytes,
+        "snapshots, logs and other state": sum(
+            measure_tree(d).size_bytes for d in other_directories
+        ),
+    }
+    parts = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items())
+    message = f"At most {format_size(sum(sizes.values()))} in use: {parts}."
     remedy = f"`{format_wtt_command('trash')}` lists the trash." if trash_bytes else ""
     yield Diagnostic(Severity.OK, message, remedy)
 

@@ -18,6 +18,9 @@ FORK_ROUTES = {
     "am": "git format-patch -1 --stdout pr | git am -3; git branch -D pr; git fetch . main",
     "squash": "git merge --squash pr; git commit -m mine",
     "pull-squash": "git branch -D pr; git pull --no-rebase --squash ../../fork pr; git commit -m x",
+    "squash-of-rebased-source": (
+        "git rebase main pr; git switch task; git merge --squash pr; git commit -m mine"
+    ),
     "staged-squash": "git merge --squash pr",
     "staged-merge": "git merge --no-commit pr",
     "file-checkout": "git checkout pr -- install.sh; git commit -m mine",

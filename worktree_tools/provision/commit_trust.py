@@ -80,10 +80,10 @@ class _TrustAnalysis:
     def decide_trust(self) -> bool:
         if self._verdicts.get(self._tip) == _Verdict.TRUSTED and not self._pending_worktree:
             return True
-        if not all(commit in self._created_commits for commit in self._incoming_commits):
+        if any(commit in self._foreign_commits for commit in self._incoming_commits):
             return False
         verdicts = dict.fromkeys(self.copied_commits, _Verdict.FOREIGN)
-        is_trusted = not (verdicts or self._has_unknown_original())
+        is_trusted = not verdicts
         if is_trusted and self._incoming_commits:
             verdicts[self._tip] = _Verdict.TRUSTED
         with suppress(OSError):  # A sandbox may deny it, and the next call decides again.
@@ -95,42 +95,29 @@ class _TrustAnalysis:
         """The foreign commits whose changes the tip or the uncommitted files contain."""
         if not (self._incoming_commits or self._pending_worktree):
             return set()
-        foreign_commits = [
-            commit
-            for commit in self._candidate_commits
-            if commit not in self._created_commits
-            and self._verdicts.get(commit) != _Verdict.REVIEWED
-        ]
+        sources = self._foreign_commits.difference(self._select_commits(_Verdict.REVIEWED))
         pending_git = self._pending_worktree.git if self._pending_worktree else None
         return provenance.find_copied_commits(
-            self._git, foreign_commits, self._incoming_commits, pending_git
+            self._git, sources, self._incoming_commits, pending_git
         )
-
-    def _has_unknown_original(self) -> bool:
-        """Return whether a commit is a copy of one that is neither local work nor trusted."""
-        originals = self._reflog.original_stamps
-        stamps = {commit.author for commit in self._incoming_commits.values()} - originals
-        return bool(stamps - provenance.find_author_stamps(self._git, self._trusted_tips, stamps))
 
     @cached_property
     def _incoming_commits(self) -> Mapping[str, provenance.Commit]:
         return provenance.read_commits(self._git, [self._tip], self._trusted_tips)
 
     @cached_property
-    def _candidate_commits(self) -> Mapping[str, provenance.Commit]:
-        """Every commit beyond the trusted refs that the user could have copied from."""
-        tips = [self._tip, *self._snapshot.branch_tips.values()]
-        tips += self._select_commits(_Verdict.FOREIGN)
-        tips += provenance.list_fetched_tips(self._git, self._snapshot.worktrees)
-        return provenance.read_commits(self._git, tips, self._trusted_tips)
-
-    @cached_property
-    def _reflog(self) -> provenance.ReflogEvidence:
-        return provenance.read_reflog_evidence(self._git, self._snapshot.worktrees)
-
-    @cached_property
-    def _created_commits(self) -> set[str]:
-        return self._reflog.list_created_commits(self._candidate_commits)
+    def _foreign_commits(self) -> set[str]:
+        """The commits beyond the trusted refs, on any branch, that do not come from local work."""
+        git, snapshot = self._git, self._snapshot
+        tips = [self._tip, *snapshot.branch_tips.values(), *self._select_commits(_Verdict.FOREIGN)]
+        tips += provenance.list_fetched_tips(git, snapshot.worktrees)
+        commits = provenance.read_commits(git, tips, self._trusted_tips)
+        reflog = provenance.read_reflog_evidence(git, snapshot.worktrees)
+        created = reflog.list_created_commits(commits) & commits.keys()
+        # A copy counts as local work if its original is local work or is trusted.
+        unknown_stamps = {commits[commit].author for commit in created} - reflog.original_stamps
+        unknown_stamps -= provenance.find_author_stamps(git, self._trusted_tips, unknown_stamps)
+        return {c for c in commits if c not in created or commits[c].author in unknown_stamps}
 
     @cached_property
     def _trusted_tips(self) -> list[str]:

@@ -1,0 +1,1 @@
+"""The configuration that `wtt init` proposes, from the manifests that a checkout tracks."""
