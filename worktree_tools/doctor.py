@@ -209,16 +209,16 @@ def _diagnose_disk_usage(snapshot: RepositorySnapshot) -> Iterator[Diagnostic]:
     root = snapshot.root_paths
     # Every directory of ours is counted, whichever release or feature has created it.
     state_directories = [snapshot.paths.state_directory, *root.private_directory.glob("*")]
-    state_directories += (WorktreePaths(w.git_directory).metadata_directory for w in snapshot.worktrees)
+    state_directories += (
+        WorktreePaths(w.git_directory).metadata_directory for w in snapshot.worktrees
+    )
     other_directories = set(state_directories) - {root.spares_directory, root.trash_directory}
     trash_bytes = measure_trash_size(snapshot)
     sizes = {
         "spares": measure_spares(snapshot),
         "the trash": trash_bytes,
         "the check worktree": measure_tree(snapshot.check_worktree_path).size_bytes,
-        "snapshots, logs and other state": sum(
-            measure_tree(d).size_bytes for d in other_directories
-        ),
+        "snapshots and state": sum(measure_tree(d).size_bytes for d in other_directories),
     }
     parts = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items())
     message = f"At most {format_size(sum(sizes.values()))} in use: {parts}."

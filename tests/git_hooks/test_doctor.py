@@ -133,3 +133,14 @@ def test_doctor_suggests_install_method_for_manager_with_store(repo):
     assert '`method = "install"` under [worktree], uv' in get_remedy()
     repo.configure('[worktree]\nmethod = "install"')
     assert "method" not in get_remedy()
+
+
+def test_disk_usage_counts_the_check_worktree_and_every_private_directory(repo):
+    repo.commit({"asset": "x" * 3_000_000})
+    repo.configure('[merge]\nchecks = ["true"]\n')
+    repo.create_worktree("fix").commit({"fix": ""})
+    repo.run_wtt("merge", "fix")
+    repo.write_files({"../app-worktrees/.wtt/other/data": "x" * 7_000_000})
+    checks = repo.run_json("doctor", status=None)["checks"]
+    (message,) = (check["message"] for check in checks if check["topic"] == "disk")
+    assert re.search(r"check worktree 3(\.\d)? MB, snapshots and state 7(\.\d)? MB", message)
