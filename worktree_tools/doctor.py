@@ -7,7 +7,11 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from worktree_tools.agents.sandbox import find_sandbox_problems
-from worktree_tools.agents.settings import find_agent_hook_problems, list_installed_agents
+from worktree_tools.agents.settings import (
+    find_agent_hook_problems,
+    list_agent_hook_notes,
+    list_installed_agents,
+)
 from worktree_tools.errors import WttError
 from worktree_tools.filetree.scan import measure_tree
 from worktree_tools.formatting import format_size
@@ -16,7 +20,7 @@ from worktree_tools.git.hooks import list_hook_programs
 from worktree_tools.git_hooks import installer
 from worktree_tools.git_hooks.pre_commit import list_required_stages
 from worktree_tools.git_hooks.repair import InstallationKind, load_installation
-from worktree_tools.merge.gate_scope import has_merge_checks
+from worktree_tools.merge.gate import has_merge_checks
 from worktree_tools.process.caller import format_approval_remedy
 from worktree_tools.process.spawning import format_wtt_command, quote_shell_word
 from worktree_tools.proposals.config_file import can_clone_into_worktrees, list_linkable_projects
@@ -132,6 +136,9 @@ def _diagnose_agents(snapshot: RepositorySnapshot) -> Iterator[Diagnostic]:
     if snapshot.source or snapshot.work_tree:
         problems = find_agent_hook_problems(snapshot)
         yield from map(_convert_error, problems)
+        for agent_name in list_installed_agents(snapshot):
+            for note in list_agent_hook_notes(snapshot, agent_name):
+                yield Diagnostic(Severity.NOTE, note)
         if not problems and (agent_names := list_installed_agents(snapshot)):
             yield Diagnostic(Severity.OK, f"Hooks are installed for {', '.join(agent_names)}.")
 

@@ -10,7 +10,7 @@ from tests.agents.hook_client import AGENT_NAMES, HookClient
 from tests.support import Checkout, require_program
 from worktree_tools.agents import settings, settings_text
 from worktree_tools.agents.adapters.registry import get_adapter
-from worktree_tools.agents.jsonc import parse_jsonc
+from worktree_tools.agents.settings_text import parse_jsonc
 from worktree_tools.repository import read_repository_snapshot
 from worktree_tools.storage.paths import AGENT_SETTINGS_PATHS
 
@@ -68,7 +68,8 @@ def test_existing_settings_are_preserved_and_restored_byte_for_byte(repo, name):
     assert installed_content.count(b"\n") == installed_content.count(b"\r\n")
     remaining = iter(installed_content)
     assert all(byte in remaining for byte in USER_SETTINGS)
-    assert settings.are_hooks_active(name, repo.path)
+    error = settings.find_inactive_hooks_error(name, repo.path)
+    assert (error is None) == (name in ("gemini", "cursor"))  # The others ignore such a file.
     settings.uninstall_agent_hooks(read_repository_snapshot(repo.path))
     assert path.read_bytes() == USER_SETTINGS
     assert not (worktree / AGENT_SETTINGS_PATHS[name]).exists()
@@ -95,7 +96,8 @@ def test_adding_then_removing_entries_keeps_every_value_and_comment():
         text = "".join(token + generator.choice(gaps) for token in tokens.split())
         agent = get_adapter(generator.choice(AGENT_NAMES[:3]))
         installed_text = settings_text.add_hook_entries(agent, text, Path("f"))
-        assert settings_text.are_hook_entries_active(agent, parse_jsonc(installed_text))
+        hooks = parse_jsonc(installed_text)["hooks"]
+        assert {name: hooks[name][-1] for name in agent.events} == agent.build_hook_entries()
         restored_text = settings_text.remove_hook_entries(agent, installed_text, Path("f"))
         assert parse_jsonc(restored_text) == parse_jsonc(text)
         assert restored_text.count(" c") == text.count(" c")
@@ -109,7 +111,7 @@ def test_tracked_settings_file_changes_only_in_main_checkout(repo):
     assert old.run_git("status", "--porcelain") == ""
     repo.commit()
     assert settings.find_agent_hook_problems(read_repository_snapshot(repo.path)) == []
-    assert settings.are_hooks_active("gemini", repo.add_worktree("new").path)
+    assert settings.find_inactive_hooks_error("gemini", repo.add_worktree("new").path) is None
 
 
 @pytest.mark.parametrize(
@@ -150,3 +152,119 @@ def test_uninstall_restores_original_from_format_1_backup(repo):
     snapshot.paths.agent_settings_record.write_text(json.dumps({str(path): '{"hooks": {}}'}))
     settings.uninstall_agent_hooks(snapshot)
     assert path.read_text() == '{"hooks": {}}'
+
+
+def install_agent(repo, name):
+    settings.install_agent_hooks(read_repository_snapshot(repo.path), name)
+    return get_adapter(name)
+
+
+HOOKS_OFF = '{"disableAllHooks": true}'
+HOOKS_ON = '{"disableAllHooks": false}'
+GEMINI_DISABLED = json.dumps({"hooksConfig": {"disabled": ["wtt agent gemini || echo '{}'"]}})
+CODEX_STATE = '[hooks.state."REPO/.codex/hooks.json:pre_tool_use:0:0"]\nenabled = false'
+# Each row has the agent, its files, the variable that names ~/other, and whether the hooks run.
+LAYER_CASES = [
+    ("claude", {".claude/settings.json": HOOKS_OFF}, None, False),
+    (
+        "claude",
+        {"~/.claude/settings.json": HOOKS_OFF, ".claude/settings.json": HOOKS_ON},
+        None,
+        False,
+    ),
+    ("claude", {"~/other/settings.json": HOOKS_OFF}, "CLAUDE_CONFIG_DIR", False),
+    ("claude", {"~/.claude/settings.json": HOOKS_OFF}, "CLAUDE_CONFIG_DIR", True),
+    ("claude", {"~/.claude/settings.json": "[1, "}, None, True),
+    ("claude", {}, "CLAUDE_CODE_SIMPLE", False),
+    ("codex", {"~/other/config.toml": "features.hooks = false"}, "CODEX_HOME", False),
+    (
+        "codex",
+        {
+            "~/.codex/config.toml": "features.hooks = false",
+            ".codex/config.toml": "features.hooks = true",
+        },
+        None,
+        True,
+    ),
+    ("codex", {"~/.codex/config.toml": CODEX_STATE}, None, False),
+    ("codex", {"~/.codex/config.toml": CODEX_STATE.replace(":0:0", ":1:0")}, None, True),
+    ("codex", {"~/.codex/config.toml": 'projects."REPO".trust_level = "untrusted"'}, None, False),
+    ("gemini", {"~/.gemini/settings.json": GEMINI_DISABLED}, None, False),
+    ("gemini", {"~/.gemini/settings.json": '{"hooksConfig": {"disabled": ["lint"]}}'}, None, True),
+    (
+        "gemini",
+        {"~/other/.gemini/settings.json": '{"hooksConfig": {"enabled": false}}'},
+        "GEMINI_CLI_HOME",
+        False,
+    ),
+    ("gemini", {"~/.gemini/trustedFolders.json": '{"REPO": "DO_NOT_TRUST"}'}, None, False),
+]
+
+
+@pytest.mark.parametrize(("name", "files", "variable", "is_active"), LAYER_CASES)
+def test_every_settings_layer_decides_whether_hooks_run(
+    repo, home, monkeypatch, name, files, variable, is_active
+):
+    install_agent(repo, name)
+    for path, text in files.items():
+        repo.write_files({os.path.expanduser(path): text.replace("REPO", str(repo.path))})
+    if variable:
+        monkeypatch.setenv(variable, str(home / "other"))
+    problems = settings.find_agent_hook_problems(read_repository_snapshot(repo.path))
+    assert [problem.code for problem in problems] == ([] if is_active else ["agent-hooks"])
+
+
+def test_disabled_hooks_are_reported_by_doctor_and_run(repo, tmp_path):
+    repo.run_wtt("install", "--agent", "claude")
+    repo.commit({".claude/settings.json": HOOKS_OFF})
+    program = tmp_path / "claude"
+    program.write_text(f"#!/bin/sh\ntouch '{tmp_path}/started'\n")
+    program.chmod(0o755)
+    [fault] = [c for c in repo.run_json("doctor", status=1)["checks"] if c["status"] == "fault"]
+    assert f"`disableAllHooks` is set in {repo / '.claude/settings.json'}" in fault["message"]
+    refusal = repo.run_wtt("run", "--read-only", "--", program, status=1)
+    assert "`disableAllHooks` is set" in refusal.stderr
+    assert not (tmp_path / "started").exists()
+    assert "It has no guards" in repo.run_wtt("run", "--", program).stderr
+
+
+def test_worktree_without_settings_file_is_reported(repo):
+    worktree = repo.add_worktree("work")
+    adapter = install_agent(repo, "gemini")
+    (worktree / adapter.settings_path).unlink()
+    [problem] = settings.find_agent_hook_problems(read_repository_snapshot(repo.path))
+    assert f"do not run in {worktree.path}" in problem.message
+
+
+def test_codex_hooks_are_installed_beside_git_directory_of_bare_layout(repo, tmp_path):
+    project = tmp_path / "project"
+    repo.run_git("clone", "--bare", ".", project / ".bare")
+    (project / ".git").write_text("gitdir: ./.bare\n")
+    repo.run_git("-C", project, "worktree", "add", "main", "main")
+    install_agent(Checkout(project / "main"), "codex")
+    assert settings.find_inactive_hooks_error("codex", project / "main") is None
+    (project / ".codex/hooks.json").unlink()
+    assert settings.find_inactive_hooks_error("codex", project / "main")
+    install_agent(Checkout(project / "main"), "codex")
+    settings.uninstall_agent_hooks(read_repository_snapshot(project / "main"))
+    assert not (project / ".codex").exists()
+
+
+def test_hooks_without_recent_events_stay_active_with_note(repo):
+    path = repo / install_agent(repo, "claude").settings_path
+    snapshot = read_repository_snapshot(repo.path)
+    assert settings.list_agent_hook_notes(snapshot, "claude") == []
+    path.write_text(settings_text.remove_member(path.read_text(), ["hooks", "Interrupt"]))
+    assert settings.find_agent_hook_problems(snapshot) == []
+    [note] = settings.list_agent_hook_notes(snapshot, "claude")
+    assert "install --agent claude" in note
+
+
+def test_claude_interrupt_releases_lease_and_skill_command_is_guarded(repo):
+    holder, other = HookClient(repo, "holder"), HookClient(repo, "other")
+    holder.edit_file("a")
+    assert "is writing" in other.send_event(
+        "PreSkillShellCommand", **other.build_shell_call("rm a")
+    )
+    holder.send_event("Interrupt", source="user", reason="stop")
+    assert other.edit_file("a") == ""

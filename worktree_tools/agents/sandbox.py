@@ -43,14 +43,14 @@ def is_sandboxed_commit(snapshot: RepositorySnapshot, commit: str | None) -> boo
 
     Its hooks run outside the sandbox, so they must not run the code of such a commit.
     """
-    for directory in (snapshot.current_git.directory, snapshot.source_directory):
-        for layer in read_settings_layers("claude", directory).values():
-            if isinstance(sandbox := layer.get("sandbox"), dict) and sandbox.get("enabled"):
-                tips = snapshot.target_tips
-                return commit is not None and not any(
-                    is_ancestor(snapshot.git, commit, tip) for tip in tips
-                )
-    return False
+    is_enabled = any(
+        value
+        for directory in (snapshot.current_git.directory, snapshot.source_directory)
+        for _, value in read_settings_layers("claude", directory).list_values("sandbox", "enabled")
+    )
+    if not is_enabled or commit is None:
+        return False
+    return not any(is_ancestor(snapshot.git, commit, tip) for tip in snapshot.target_tips)
 
 
 def _list_unwritable_directories(snapshot: RepositorySnapshot) -> list[Path]:

@@ -1,19 +1,40 @@
-"""Adding and removing our hook entries in the text of one settings file. Errors name `path`."""
+"""Adding and removing our hook entries in the text of a settings file.
 
+The text is JSON that may have comments, and no other byte of it changes. Errors name `path`.
+"""
+
+import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from worktree_tools.agents.adapters.base import TOOL_EVENTS, WORKTREE_EVENTS, Adapter, AgentEvent
+from worktree_tools.agents.adapters.base import Adapter, AgentEvent, list_handlers
 from worktree_tools.agents.adapters.payload import JsonObject
-from worktree_tools.agents.jsonc import KeyPath, append_member, parse_jsonc, remove_member
 from worktree_tools.errors import ErrorCode, WttError
+
+type KeyPath = Sequence[str | int]
+
+# An unterminated string or comment extends to the end, which keeps the search linear.
+_STRING = r'"(?:[^"\\]|\\.?)*+"?'
+_STRING_OR_COMMENT = re.compile(rf"{_STRING}|(//[^\r\n]*|/\*.*?\*/|\A\ufeff)|/\*.*", re.DOTALL)
+_STRING_OR_TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*[]}}])", re.DOTALL)
+_SEPARATORS = re.compile(r"[\s,:]*")
+
+
+class _Member(NamedTuple):
+    key: str | int
+    start: int
+    value_start: int
+    end: int
 
 
 def add_hook_entries(
     adapter: Adapter, text: str | None, path: Path, omitted_events: Collection[AgentEvent] = ()
 ) -> str:
     """Return `text` with the adapter's entries. If it has exactly those, it is unchanged."""
+    if adapter.plugin_source:
+        return adapter.plugin_source.read_text(encoding="utf-8")
     text = _replace_blank_text(text)
     settings = parse_settings(text, path)
     entries = adapter.build_hook_entries()
@@ -37,40 +58,11 @@ def add_hook_entries(
 
 
 def remove_hook_entries(adapter: Adapter, text: str, path: Path) -> str:
+    if adapter.plugin_source:
+        return ""
     while key_path := next(_iterate_own_key_paths(adapter, parse_settings(text, path)), None):
         text = remove_member(text, key_path)
     return text
-
-
-def are_hook_entries_active(adapter: Adapter, settings: JsonObject) -> bool:
-    """Return whether `settings` run our hook at every event that notes and guards depend on."""
-    hooks_config = settings.get("hooksConfig")
-    if settings.get("disableAllHooks") or (
-        isinstance(hooks_config, dict) and hooks_config.get("enabled") is False
-    ):
-        return False
-    for event_name, event in adapter.events.items():
-        groups = list_hook_groups(adapter, settings, event_name, is_own=True)
-        # Earlier releases installed shorter matchers, and no hook for prompts.
-        tool_names = {
-            name for group in groups for name in re.findall(r"\w+", str(group.get("matcher")))
-        }
-        is_covered = tool_names >= set(adapter.tool_names) if event in TOOL_EVENTS else groups
-        if not is_covered and event not in (AgentEvent.PROMPT, *WORKTREE_EVENTS):
-            return False
-    return True
-
-
-def list_hook_groups(
-    adapter: Adapter, settings: JsonObject, event_name: str, *, is_own: bool
-) -> list[JsonObject]:
-    """Return the event's entries that have a hook of ours or, if not `is_own`, another hook."""
-    groups = []
-    for group in settings.get("hooks", {}).get(event_name, []):
-        handlers = group.get("hooks", [group]) if isinstance(group, dict) else None
-        if isinstance(handlers, list) and is_own in map(adapter.is_own_hook, handlers):
-            groups.append(group)
-    return groups
 
 
 def parse_settings(text: str | None, path: Path) -> JsonObject:
@@ -105,11 +97,99 @@ def _iterate_own_key_paths(adapter: Adapter, settings: JsonObject) -> Iterator[K
                 (["hooks", event_name], len(hooks)),
                 (["hooks"], 0),
             ]
-            handlers = group.get("hooks") if isinstance(group, dict) else None
-            own_flags = list(map(adapter.is_own_hook, handlers if type(handlers) is list else []))
-            if any(own_flags):
+            own_flags = list(map(adapter.is_own_hook, list_handlers(group)))
+            if not any(own_flags):
+                continue
+            if "hooks" in group:
                 key_path = [*candidates[0][0], "hooks", own_flags.index(True)]
                 candidates.insert(0, (key_path, len(own_flags)))
-            elif not adapter.is_own_hook(group):
-                continue
             yield next(key_path for key_path, member_count in candidates if member_count != 1)
+
+
+def parse_jsonc(text: str, *, allows_trailing_commas: bool = False) -> Any:
+    """Parse JSON that may have comments and a byte-order mark."""
+    masked = _mask_comments(text)
+    if allows_trailing_commas:
+        masked = _STRING_OR_TRAILING_COMMA.sub(lambda match: match[0].strip(","), masked)
+    return json.loads(masked)
+
+
+def has_comments(text: str) -> bool:
+    text = text.removeprefix("\ufeff")
+    return _mask_comments(text) != text
+
+
+def append_member(text: str, key_path: KeyPath, key: str | None, value: object) -> str:
+    """Add a member to the object at `key_path`, or with no `key` an item to the array there."""
+    members, closing_offset = _parse_container(_mask_comments(text), key_path)
+    newline = "\r\n" if "\r\n" in text else "\n"
+    indent_match = re.search(r'\n([ \t]+)"', text)
+    indent = indent_match[1] if indent_match else "  "
+    name = "" if key is None else f"{json.dumps(key)}: "
+    margin = newline + indent * len(key_path)
+    addition = f"\n{name}{json.dumps(value, indent=indent)}".replace("\n", margin + indent)
+    # Insert after any comment that follows the last member, so that it stays beside that member.
+    offset = len(text[:closing_offset].rstrip())
+    if not members:
+        return (
+            text[:offset]
+            + addition
+            + (text[offset:closing_offset] or margin)
+            + text[closing_offset:]
+        )
+    last_end = members[-1].end
+    return f"{text[:last_end]},{text[last_end:offset]}{addition}{text[offset:]}"
+
+
+def remove_member(text: str, key_path: KeyPath) -> str:
+    masked = _mask_comments(text)
+    members, _ = _parse_container(masked, key_path[:-1])
+    member = _get_member(members, key_path[-1])
+    start = len(text[: member.start].rstrip())
+    if member != members[-1]:
+        comma = masked.index(",", member.end)
+        return text[: member.start] + text[member.end : comma] + text[comma + 1 :].lstrip()
+    # A line comment before the member must still end before whatever follows it.
+    if masked[start - 1] != text[start - 1] and text[member.end] not in "\r\n":
+        start = member.start
+    text = text[:start] + text[member.end :]
+    if len(members) == 1:
+        return text
+    comma = masked.index(",", members[-2].end)
+    return text[:comma] + text[comma + 1 :]
+
+
+def _mask_comments(text: str) -> str:
+    return _STRING_OR_COMMENT.sub(lambda m: " " * len(m[0]) if m[1] else m[0], text)
+
+
+def _get_member(members: list[_Member], key: str | int) -> _Member:
+    return next(member for member in reversed(members) if member.key == key)  # The last wins.
+
+
+def _parse_container(masked: str, key_path: KeyPath) -> tuple[list[_Member], int]:
+    """Return the members of the container at `key_path`, and its closing bracket's offset."""
+    members, closing_offset = _parse_members(masked, _skip_separators(masked, 0))
+    for key in key_path:
+        members, closing_offset = _parse_members(masked, _get_member(members, key).value_start)
+    return members, closing_offset
+
+
+def _parse_members(masked: str, opening_offset: int) -> tuple[list[_Member], int]:
+    decode = json.JSONDecoder().raw_decode
+    members: list[_Member] = []
+    offset = _skip_separators(masked, opening_offset + 1)
+    while masked[offset] not in "]}":
+        key, value_start = len(members), offset
+        if masked[opening_offset] == "{":
+            key, key_end = decode(masked, offset)
+            value_start = _skip_separators(masked, key_end)
+        members.append(_Member(key, offset, value_start, decode(masked, value_start)[1]))
+        offset = _skip_separators(masked, members[-1].end)
+    return members, offset
+
+
+def _skip_separators(masked: str, offset: int) -> int:
+    separators = _SEPARATORS.match(masked, offset)
+    assert separators
+    return separators.end()

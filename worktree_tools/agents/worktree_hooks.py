@@ -29,7 +29,8 @@ def handle_worktree_event(event: AgentEvent, payload: Payload, working_directory
     session_id = os.environ.get("WTT_SESSION") or payload.get_string("session_id")
     if event is AgentEvent.WORKTREE_CREATE:
         name = payload.require_path("name", "worktree_name")
-        return str(_find_or_create_worktree(_locate_project(working_directory), name, session_id))
+        path = _find_or_create_worktree(_locate_project(working_directory), name, session_id)
+        return str(path.resolve())  # Claude Code refuses a path through a symlink in the project.
     path = resolve_path(working_directory / payload.require_path("worktree_path"))
     if path.exists():  # Otherwise cleanup has removed it after a merge.
         _remove_agent_worktree(path, session_id)
@@ -89,8 +90,9 @@ def _find_or_create_worktree(snapshot: RepositorySnapshot, name: str, session_id
 def _read_worktree_settings(snapshot: RepositorySnapshot) -> Payload:
     settings: dict[str, object] = {}
     for directory in (snapshot.source_directory, snapshot.current_git.directory):
-        for layer in reversed(read_settings_layers("claude", directory).values()):
-            settings |= values if isinstance(values := layer.get("worktree"), dict) else {}
+        layers = read_settings_layers("claude", directory)
+        for _, values in reversed(layers.list_values("worktree")):
+            settings |= values if isinstance(values, dict) else {}
     return Payload(settings)
 
 

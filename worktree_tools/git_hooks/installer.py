@@ -39,7 +39,7 @@ from worktree_tools.git_hooks.repair import (
     load_installation,
     save_installation,
 )
-from worktree_tools.merge.gate_scope import has_merge_checks
+from worktree_tools.merge.gate import has_merge_checks
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.provision.dependencies.projects import list_install_input_pathspecs
 from worktree_tools.repository import Repository, RepositorySnapshot

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, StrEnum, auto
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from worktree_tools.agents.adapters.payload import JsonObject, Payload, validate_path
+from worktree_tools.storage.paths import AGENT_SETTINGS_PATHS
 from worktree_tools.storage.sessions import Activity
 
 
@@ -28,6 +29,7 @@ class AgentEvent(Enum):
 TOOL_EVENTS = (AgentEvent.BEFORE_TOOL, AgentEvent.AFTER_TOOL, AgentEvent.TOOL_FAILURE)
 START_EVENTS = (AgentEvent.SESSION_START, AgentEvent.TURN_START)
 WORKTREE_EVENTS = (AgentEvent.WORKTREE_CREATE, AgentEvent.WORKTREE_REMOVE)
+_PATCH_PATH_PATTERN = r"(?m)^[ \t]*\*\*\* (?:(?:Add|Update|Delete) File|Move to): *(.*\S)"
 
 
 class Prompting(Enum):
@@ -60,13 +62,37 @@ class PermissionDecision(NamedTuple):
     reason: str
 
 
+class SettingsLayers(NamedTuple):
+    """The settings files that an agent reads when it starts in `directory`."""
+
+    directory: Path
+    root: Path  # The directory whose `.git` is the common git directory, or else `directory`.
+    files: Mapping[Path, JsonObject]  # Highest precedence first.
+
+    def list_values(self, *keys: str) -> list[tuple[Path, Any]]:
+        """Return each file that has a value under the nested `keys`, with that value."""
+        values: list[tuple[Path, Any]] = list(self.files.items())
+        for key in keys:
+            values = [(path, v[key]) for path, v in values if isinstance(v, dict) and key in v]
+        return values
+
+    def list_items(self, *keys: str) -> list[tuple[Path, Any]]:
+        """Return the items of the arrays under `keys`, each with its file."""
+        arrays = [(path, v) for path, v in self.list_values(*keys) if isinstance(v, list)]
+        return [(path, item) for path, items in arrays for item in items]
+
+    def is_inside(self, ancestor: str) -> bool:
+        ancestor = os.path.realpath(ancestor)
+        return self.directory.is_relative_to(ancestor) or self.root.is_relative_to(ancestor)
+
+
 class Adapter:
     name: str
     program: str
     events: Mapping[str, AgentEvent]
     edit_tool_names: tuple[str, ...]
     edit_path_keys: tuple[str, ...] = ("file_path",)  # The first that `tool_input` has is used.
-    edit_path_pattern = ""  # Finds the paths in that value, if it is not itself the path.
+    patch_keys: tuple[str, ...] = ()  # The keys that hold a patch, which names its own paths.
     shell_tool_names: tuple[str, ...]
     relocation_tool_names: tuple[str, ...] = ()  # The tools that move it to another checkout.
     isolates_subagents = False  # A subagent's `cwd` is its own worktree, not a tool's argument.
@@ -74,14 +100,33 @@ class Adapter:
     short_timeout_events: tuple[str, ...] = ()  # The agent allows these at most 3 s.
     empty_response = ""  # Expresses no decision. "allow" would skip the user's own prompt.
     required_settings: Mapping[str, object] = frozendict()  # Top-level keys besides `hooks`.
+    plugin_source: Path | None = None  # A file that is installed whole, in place of hook entries.
+    # An agent ignores all of a settings file whose syntax it does not allow.
+    allows_comments = True
+    allows_byte_order_mark = True
+    reads_hooks_from_root = False  # In a linked worktree, it reads those of `SettingsLayers.root`.
     installation_advice = ""
-    task_args: tuple[str, ...] = ()  # Needed for the hooks to inherit WTT_SESSION.
     read_only_args: tuple[str, ...] = ()
+    sandbox_options: tuple[str, ...] = ()  # These override `read_only_args`.
     hook_disabling_options: tuple[str, ...] = ()
+    hook_disabling_variables: tuple[str, ...] = ()
+    headless_options: tuple[str, ...] = ()  # With these it starts without `find_pending_approval`.
+    recent_event_names: tuple[str, ...] = ()  # Those that release 0.2.0 did not install.
+
+    @property
+    def settings_path(self) -> str:
+        return AGENT_SETTINGS_PATHS[self.name]
+
+    @property
+    def edit_path_pattern(self) -> str:
+        return _PATCH_PATH_PATTERN if self.patch_keys else ""
 
     @property
     def tool_names(self) -> tuple[str, ...]:
         return self.edit_tool_names + self.shell_tool_names
+
+    def normalize_payload(self, payload: Payload) -> Payload:
+        return payload
 
     def get_conversation_id(self, payload: Payload) -> str:
         return payload.require_string("session_id")
@@ -96,8 +141,10 @@ class Adapter:
         return None
 
     def parse_edit_call(self, tool_input: Payload) -> ToolCall:
-        text = tool_input.require_string(*self.edit_path_keys)
-        names = re.findall(self.edit_path_pattern, text) if self.edit_path_pattern else [text]
+        if patch := tool_input.get_string(*self.patch_keys):
+            names = re.findall(_PATCH_PATH_PATTERN, patch)
+        else:
+            names = [tool_input.require_string(*self.edit_path_keys)]
         return ToolCall(paths=tuple(Path(validate_path(name)) for name in names))
 
     def parse_shell_call(self, tool_name: str, tool_input: Payload) -> ToolCall:
@@ -133,6 +180,22 @@ class Adapter:
         }
         return {"hookSpecificOutput": output}
 
+    def list_task_args(self, program: str) -> tuple[str, ...]:
+        """Return the options without which the hooks of `program` do not inherit WTT_SESSION."""
+        return ()
+
+    def list_settings_paths(self, directory: Path, root: Path) -> list[Path]:
+        """Return the files that it reads in `directory`, highest precedence first."""
+        return [directory / self.settings_path, Path.home() / self.settings_path]
+
+    def iterate_disabling_settings(self, layers: SettingsLayers) -> Iterator[str]:
+        """Describe each setting that keeps the agent from running our hooks."""
+        return iter(())
+
+    def find_pending_approval(self, layers: SettingsLayers, args: Sequence[str]) -> str | None:
+        """Return the step that the user must take before the agent runs our hooks, if any."""
+        return None
+
     def build_fork_args(self, conversation_id: str) -> tuple[str, ...]:
         return ()
 
@@ -147,8 +210,8 @@ class Adapter:
     def build_hook_entries(self) -> dict[str, JsonObject]:
         """Return the settings entry for each event name."""
         entries = {}
+        pattern = f"^({'|'.join(self.tool_names + self.relocation_tool_names)})$"
         for event_name, event in self.events.items():
-            pattern = f"^({'|'.join(self.tool_names + self.relocation_tool_names)})$"
             matcher = {"matcher": pattern} if event in TOOL_EVENTS else {}
             timeout = 600 if event in (*START_EVENTS, *WORKTREE_EVENTS) else 60  # For a setup.
             timeout = 3 if event_name in self.short_timeout_events else timeout
@@ -159,3 +222,9 @@ class Adapter:
     def is_own_hook(self, hook: object) -> bool:
         command = hook.get("command") if isinstance(hook, dict) else None
         return bool(re.search(rf"\bwtt agent {self.name}\b", str(command)))
+
+
+def list_handlers(group: object) -> list[Any]:
+    """Return the hooks of an event's entry. In Cursor's format, the entry is itself the hook."""
+    handlers = group.get("hooks", [group]) if isinstance(group, dict) else None
+    return handlers if isinstance(handlers, list) else []

@@ -1,8 +1,17 @@
 """Claude Code."""
 
 import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
 
-from worktree_tools.agents.adapters.base import Adapter, AgentEvent, Prompting, ToolCall
+from worktree_tools.agents.adapters.base import (
+    Adapter,
+    AgentEvent,
+    Prompting,
+    SettingsLayers,
+    ToolCall,
+)
 from worktree_tools.agents.adapters.payload import Payload
 from worktree_tools.storage.sessions import Activity
 
@@ -11,8 +20,11 @@ _ACTIVITY_BY_NOTIFICATION = {
     "": Activity.WAITING,  # A PermissionRequest has no type.
     "permission_prompt": Activity.WAITING,
     "elicitation_dialog": Activity.WAITING,
-    "idle_prompt": Activity.IDLE,  # The only event after an interrupted turn.
+    "idle_prompt": Activity.IDLE,
 }
+_MANAGED_DIRECTORY = Path(
+    "/Library/Application Support/ClaudeCode" if sys.platform == "darwin" else "/etc/claude-code"
+)
 _WORKTREE_COMMANDS = {
     # This hook replaces Claude's `git worktree add`, so it must run that where `wtt` is missing.
     AgentEvent.WORKTREE_CREATE: (
@@ -30,12 +42,14 @@ class ClaudeAdapter(Adapter):
         SessionStart=AgentEvent.SESSION_START,
         UserPromptSubmit=AgentEvent.TURN_START,
         PreToolUse=AgentEvent.BEFORE_TOOL,
+        PreSkillShellCommand=AgentEvent.BEFORE_TOOL,  # A command in a skill's text.
         PostToolUse=AgentEvent.AFTER_TOOL,
         PostToolUseFailure=AgentEvent.TOOL_FAILURE,
         PermissionRequest=AgentEvent.PROMPT,
         Notification=AgentEvent.PROMPT,
         Stop=AgentEvent.TURN_END,
         StopFailure=AgentEvent.TURN_END,
+        Interrupt=AgentEvent.TURN_END,
         SessionEnd=AgentEvent.SESSION_END,
         WorktreeCreate=AgentEvent.WORKTREE_CREATE,
         WorktreeRemove=AgentEvent.WORKTREE_REMOVE,
@@ -49,7 +63,20 @@ class ClaudeAdapter(Adapter):
         'Claude Code: add {"sandbox": {"filesystem": {"allowWrite": PATHS}}} '
         "to .claude/settings.local.json"
     )
-    hook_disabling_options = ("--bare", "--safe-mode", "--setting-sources", "--settings")
+    allows_comments = False
+    hook_disabling_options = (
+        "--bare",
+        "--safe-mode",
+        "--restricted",
+        "--setting-sources",
+        "--settings",
+    )
+    hook_disabling_variables = (
+        "CLAUDE_CODE_SIMPLE",
+        "CLAUDE_CODE_SAFE_MODE",
+        "CLAUDE_CODE_RESTRICTED",
+    )
+    recent_event_names = ("Interrupt", "PreSkillShellCommand")
 
     def get_agent_pid(self) -> int | None:
         pid = os.environ.get("CLAUDE_PID", "")
@@ -66,7 +93,8 @@ class ClaudeAdapter(Adapter):
         # With `-p` there is no user, and the other modes do not always show the prompt.
         is_headless = os.environ.get("CLAUDE_CODE_ENTRYPOINT", "").startswith("sdk")
         mode = payload.get_string("permission_mode")
-        if is_headless or mode not in ("", "default", "acceptEdits", "plan"):
+        is_skill_command = payload.get_string("hook_event_name") == "PreSkillShellCommand"
+        if is_headless or is_skill_command or mode not in ("", "default", "acceptEdits", "plan"):
             return Prompting.UNAVAILABLE
         return Prompting.AVAILABLE if mode else Prompting.PRESUMED
 
@@ -81,6 +109,28 @@ class ClaudeAdapter(Adapter):
             for task in tasks
             if task.get_string("status") not in _FINAL_STATUSES
         ]
+
+    def list_settings_paths(self, directory: Path, root: Path) -> list[Path]:
+        return [
+            *sorted(_MANAGED_DIRECTORY.glob("managed-settings.d/*.json"), reverse=True),
+            _MANAGED_DIRECTORY / "managed-settings.json",
+            root / self.settings_path,
+            directory / self.settings_path,
+            directory / ".claude/settings.json",
+            Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude", "settings.json"),
+        ]
+
+    def iterate_disabling_settings(self, layers: SettingsLayers) -> Iterator[str]:
+        for path, value in layers.list_values("disableAllHooks"):
+            if value:
+                yield f"`disableAllHooks` is set in {path}"
+            elif path != layers.directory / ".claude/settings.json":
+                break  # Only the project's shared file cannot override the user's value.
+        for key in ("allowManagedHooksOnly", "strictPluginOnlyCustomization"):
+            for path, value in layers.list_values(key):
+                is_set = "hooks" in value if isinstance(value, list) else value
+                if is_set and path.is_relative_to(_MANAGED_DIRECTORY):
+                    yield f"`{key}` is set in {path}"
 
     def build_fork_args(self, conversation_id: str) -> tuple[str, ...]:
         return ("--resume", conversation_id, "--fork-session")

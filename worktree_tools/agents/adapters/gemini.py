@@ -1,9 +1,22 @@
 """Gemini CLI."""
 
+import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-from worktree_tools.agents.adapters.base import Adapter, AgentEvent, PermissionDecision, ToolCall
+from worktree_tools.agents.adapters.base import (
+    Adapter,
+    AgentEvent,
+    PermissionDecision,
+    SettingsLayers,
+    ToolCall,
+)
 from worktree_tools.agents.adapters.payload import JsonObject, Payload, validate_path
+
+_SYSTEM_DIRECTORY = Path(
+    "/Library/Application Support/GeminiCli" if sys.platform == "darwin" else "/etc/gemini-cli"
+)
 
 
 class GeminiAdapter(Adapter):
@@ -43,6 +56,34 @@ class GeminiAdapter(Adapter):
 
     def build_decision_response(self, decision: PermissionDecision) -> JsonObject:
         return {"decision": decision.permission, "reason": decision.reason}
+
+    def list_settings_paths(self, directory: Path, root: Path) -> list[Path]:
+        def get_path(variable: str, default: Path) -> Path:
+            return Path(os.environ.get(f"GEMINI_CLI_{variable}") or default)
+
+        home = get_path("HOME", Path.home())
+        system_path = get_path("SYSTEM_SETTINGS_PATH", _SYSTEM_DIRECTORY / "settings.json")
+        return [
+            system_path,
+            directory / self.settings_path,
+            home / self.settings_path,
+            get_path("SYSTEM_DEFAULTS_PATH", system_path.with_name("system-defaults.json")),
+            get_path("TRUSTED_FOLDERS_PATH", home / ".gemini/trustedFolders.json"),
+        ]
+
+    def iterate_disabling_settings(self, layers: SettingsLayers) -> Iterator[str]:
+        for key in ("hooksConfig", "hooks"):  # Earlier versions stored these among the events.
+            for path, is_enabled in layers.list_values(key, "enabled")[:1]:
+                if is_enabled is False:
+                    yield f"`{key}.enabled` is false in {path}"
+            for path, name in layers.list_items(key, "disabled"):
+                if self.is_own_hook({"command": name}):  # A hook's default name is its command.
+                    yield f"`{key}.disabled` names our hook in {path}"
+        for directory in (layers.directory, *layers.directory.parents):  # The nearest rule applies.
+            for path, rule in layers.list_values(str(directory)):
+                if rule == "DO_NOT_TRUST":
+                    yield f"{directory} is marked as untrusted in {path}"
+                return
 
     def build_hook_entry(self, matcher: JsonObject, command: str, timeout: int) -> JsonObject:
         return super().build_hook_entry(matcher, command, timeout * 1000)  # Milliseconds.

@@ -31,6 +31,9 @@ class Payload:
             return value
         raise PayloadError(f"`{key}` has type {type(value).__name__}, not {value_type.__name__}")
 
+    def replace(self, **values: object) -> Payload:
+        return Payload(self._data | values)
+
     def is_truthy(self, key: str) -> bool:
         return bool(self._data.get(key))
 

@@ -6,7 +6,11 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from worktree_tools.agents.launch import build_task_args
+from worktree_tools.agents.launch import (
+    build_task_args,
+    find_launch_warning,
+    require_enforced_read_only,
+)
 from worktree_tools.agents.notes import FEEDBACK_VARIABLE
 from worktree_tools.agents.sessions import SessionScope, find_scope, require_current_scope
 from worktree_tools.agents.tasks import task_completion
@@ -66,9 +70,8 @@ def execute_task(
     elif not origin.store.is_user_store():
         snapshot = read_repository_snapshot(origin.directory)
     is_isolated = _needs_worktree(options, snapshot)
-    build_task_args(
-        options.args, scope.directory, is_read_only=options.is_read_only
-    )  # Fails early.
+    if options.is_read_only:
+        require_enforced_read_only(options.args, scope.directory)
     session_id = generate_session_id()
     if snapshot and is_isolated:
         name = options.name or f"task-{session_id}"
@@ -89,6 +92,8 @@ def execute_task(
     session = Session(
         scope.store, session_id, title, scope.directory, is_read_only=options.is_read_only
     )
+    if warning := find_launch_warning(options.args, scope.directory):
+        progress.report_message(warning)
     results: list[MergeResult] = []
     report = RemovalReport()
     try:
@@ -155,7 +160,7 @@ def _build_command(
     relative_cwd: str,
     snapshot: RepositorySnapshot | None,
 ) -> TaskCommand:
-    args = build_task_args(options.args, scope.directory, is_read_only=options.is_read_only)
+    args = build_task_args(options.args, is_read_only=options.is_read_only)
     cwd = scope.directory / relative_cwd
     # Some agents read their hooks only from the directory that they start in.
     cwd = cwd if cwd.is_dir() and not options.is_read_only else scope.directory
