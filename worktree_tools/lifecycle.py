@@ -11,7 +11,7 @@ from worktree_tools.git.worktrees import Worktree
 from worktree_tools.git_hooks.repair import repair_hooks
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter
 from worktree_tools.repository import RepositorySnapshot
-lazy from worktree_tools.cleanup.inspection import record_local_work
+lazy from worktree_tools.cleanup.evaluation import inspect_histories, save_local_tips
 lazy from worktree_tools.git.index import start_ignored_listing
 lazy from worktree_tools.git.remotes import fetch_remote, list_remotes
 lazy from worktree_tools.process.caller import format_approval_remedy
@@ -20,6 +20,7 @@ lazy from worktree_tools.provision.prebuilt.source_comparison import start_sourc
 lazy from worktree_tools.provision.setup import SetupResult, set_up_worktree
 lazy from worktree_tools.provision.transfer import carry_changes
 lazy from worktree_tools.provision.worker_control import hold_foreground_lock
+lazy from worktree_tools.stacks import record_start_commit
 lazy from worktree_tools.storage.logs import log_failure
 lazy from worktree_tools.storage.sessions import get_current_session_id, record_created_worktree
 
@@ -74,11 +75,11 @@ def run_post_setup_steps(snapshot: RepositorySnapshot, worktree_path: Path) -> N
     """Do what git hooks may have missed. The worktree exists, so a failure is only logged."""
     try:
         repair_hooks(snapshot.repository)  # Setup commands may have installed another hook manager.
-        worktree = snapshot.find_worktree_at(worktree_path)
-        branch = snapshot.branches.get(worktree.branch or "") if worktree else None
-        # The commits of a remote branch are distinguishable only until they are merged.
-        if worktree and branch and branch.upstream:
-            record_local_work(snapshot, worktree)
+        if worktree := snapshot.find_worktree_at(worktree_path):
+            record_start_commit(snapshot, worktree, worktree.head)
+            # The commits of a remote branch are distinguishable only until they are merged.
+            if (branch := snapshot.branches.get(worktree.branch or "")) and branch.upstream:
+                save_local_tips(inspect_histories(snapshot, [worktree]))
     except (WttError, OSError) as error:
         log_failure(snapshot.paths, "setup", error)
 

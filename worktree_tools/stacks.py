@@ -1,22 +1,22 @@
-"""The recorded base of a stacked branch, and the commit where its own work starts.
+"""What is recorded about a branch's history, because reflogs expire and bases are deleted.
 
-The record is in the branch's section of git's config, so git renames and deletes it with the
-branch. Values are only ever added, which keeps the record valid after a sync is undone.
+A stack's base is in the branch's section of git's config, so git renames and deletes it with the
+branch. The rest is in the worktree's git directory. Values are only ever added, which keeps a
+record valid after a sync is undone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from worktree_tools.git.config import read_branch_variables, set_config_value
-from worktree_tools.git.runner import Git
+from worktree_tools.git.refs import HeadState
+from worktree_tools.git.worktrees import Worktree
 from worktree_tools.repository import RepositorySnapshot
-lazy from worktree_tools.git.graph import CommitSummary, list_commits
-lazy from worktree_tools.git.patches import DiffSpec, read_changed_files
-lazy from worktree_tools.git.reflog import (
-    list_branch_reflog_commits,
-    parse_rename,
-    read_head_reflog,
-)
+from worktree_tools.storage import records
+from worktree_tools.storage.paths import WorktreePaths
+lazy from worktree_tools.git.reflog import parse_rename, read_head_reflog
 
 _BRANCH_VARIABLE = "wttbase"
 _COMMIT_VARIABLE = "wttbasecommit"
@@ -28,6 +28,31 @@ class StackRecord(NamedTuple):
     base_commits: tuple[str, ...]  # The tips of the base that the branch has been built on.
     # Once the base is merged: its last commit in the branch, and the target's tip at that time.
     merged_commits: tuple[str, ...]
+
+
+class BranchRecord(NamedTuple):
+    start_commits: Sequence[str] = ()  # The tips of the target that the branch has been built on.
+    published_commits: Sequence[str] = ()  # Those that were the tip of the target's upstream.
+    merges: Mapping[str, str] = frozendict()  # For each merged tip, the target's resulting commit.
+
+
+_COMMITS = records.define_sequence(records.STRING)
+_OPTIONAL_STRING = records.define_optional(records.STRING)
+_BRANCH_FORMAT = records.RecordFormat(
+    records.define_record(
+        BranchRecord,
+        start_commits=("starts", _COMMITS),
+        published_commits=("published", _COMMITS),
+        merges=("merges", records.define_mapping(records.STRING)),
+    ),
+    version=1,
+)
+_LOCAL_TIP_FORMAT = records.RecordFormat(
+    records.define_record(
+        HeadState, branch=("branch", _OPTIONAL_STRING), commit=("commit", _OPTIONAL_STRING)
+    ),
+    version=2,
+)
 
 
 def read_stack_records(snapshot: RepositorySnapshot) -> dict[str, StackRecord]:
@@ -56,51 +81,58 @@ def record_base_commit(snapshot: RepositorySnapshot, branch: str, commit: str) -
     set_config_value(snapshot.git, f"branch.{branch}.{_COMMIT_VARIABLE}", commit, append=True)
 
 
-def record_base_merged(snapshot: RepositorySnapshot, base_branch: str) -> None:
-    """Record in the branches stacked on `base_branch` that it is merged, while it still exists."""
-    for branch, record in read_stack_records(snapshot).items():
-        base = snapshot.branches.get(record.base_branch)
-        if base and base.name == base_branch and not record.merged_commits:
-            fork_point = find_stack_fork_point(snapshot, branch, record) or base.tip
-            value = f"{fork_point} {snapshot.latest_target_commit}"
-            set_config_value(snapshot.git, f"branch.{branch}.{_MERGED_VARIABLE}", value)
+def save_base_merge(snapshot: RepositorySnapshot, branch: str, base_commit: str) -> None:
+    """Record that the target has the base of `branch`, whose last commit there is `base_commit`."""
+    value = f"{base_commit} {snapshot.latest_target_commit}"
+    set_config_value(snapshot.git, f"branch.{branch}.{_MERGED_VARIABLE}", value)
 
 
-def find_stack_fork_point(
-    snapshot: RepositorySnapshot, branch: str, record: StackRecord
-) -> str | None:
-    """Return the newest commit of `branch` that belongs to its base and is not in the target."""
-    git, tip, targets = snapshot.git, snapshot.branches[branch].tip, snapshot.target_tips
-    commits = list_commits(git, tip, targets)
-    base = None if record.merged_commits else snapshot.branches.get(record.base_branch)
-    former_tips = record.merged_commits[:1] or record.base_commits
-    if base:
-        former_tips += (base.tip, *list_branch_reflog_commits(git, base.name))
-    own_commits = set(list_commits(git, tip, [*targets, *former_tips]))
-    candidates = [summary for summary in commits if summary not in own_commits]
-    if base and candidates:
-        # A commit that the base no longer has is its own only if it has a rewritten version.
-        # Otherwise it may have been moved to this branch, and must not be dropped.
-        removed_commits = set(list_commits(git, tip, [*targets, base.tip]))
-        added_commits = (
-            list_commits(git, base.tip, [tip]) if candidates[0] in removed_commits else []
-        )
-        candidates = [
-            summary
-            for summary in candidates
-            if summary not in removed_commits or _is_rewritten(git, summary, added_commits)
-        ]
-    return candidates[0].commit if candidates else None
+def load_branch_record(worktree: Worktree) -> BranchRecord:
+    return records.load_record(_BRANCH_FORMAT, _get_branch_record_path(worktree)) or BranchRecord()
 
 
-def _is_rewritten(git: Git, old: CommitSummary, new_commits: Sequence[CommitSummary]) -> bool:
-    """Return whether a new commit has the tree of `old`, or its authorship and one of its paths."""
-    if any(new.tree == old.tree for new in new_commits):
-        return True
-    # Authorship alone is not enough, because a script makes several commits in one second.
-    specs = [DiffSpec(new.commit) for new in new_commits if new.authorship == old.authorship]
-    files = read_changed_files(git, [DiffSpec(old.commit), *specs]) if specs else {}
-    return any(files[spec].keys() & files[DiffSpec(old.commit)].keys() for spec in specs)
+def record_start_commit(
+    snapshot: RepositorySnapshot, worktree: Worktree, commit: str | None
+) -> None:
+    """Record that the branch of `worktree` is built on `commit`, if that is a tip of the target."""
+    record = load_branch_record(worktree)
+    if commit and commit in snapshot.target_tips and commit not in record.start_commits:
+        record = record._replace(start_commits=[*record.start_commits, commit])
+        if commit == snapshot.branch_tips.get(snapshot.target_upstream):
+            record = record._replace(published_commits=[*record.published_commits, commit])
+        save_worktree_record(_BRANCH_FORMAT, _get_branch_record_path(worktree), record)
+
+
+def record_merge(snapshot: RepositorySnapshot, branch: str, tip: str, merge_commit: str) -> None:
+    """Record that the target received `tip` as `merge_commit`, by any strategy."""
+    if worktree := snapshot.find_worktree_on_branch(branch):
+        record = load_branch_record(worktree)
+        record = record._replace(merges={**record.merges, tip: merge_commit})
+        save_worktree_record(_BRANCH_FORMAT, _get_branch_record_path(worktree), record)
+
+
+def load_local_tip(worktree: Worktree) -> str | None:
+    path = WorktreePaths(worktree.git_directory).local_commits_record
+    record = records.load_record(_LOCAL_TIP_FORMAT, path)
+    return record.commit if record and record.branch == worktree.branch else None
+
+
+def save_local_tip(worktree: Worktree) -> None:
+    """Record that the worktree's HEAD is local work."""
+    if load_local_tip(worktree) != worktree.head:
+        path = WorktreePaths(worktree.git_directory).local_commits_record
+        save_worktree_record(_LOCAL_TIP_FORMAT, path, HeadState(worktree.branch, worktree.head))
+
+
+def save_worktree_record[T](record_format: records.RecordFormat[T], path: Path, record: T) -> None:
+    """Save `record`, unless the git directory is read-only or the worktree has been removed."""
+    with suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        records.save_record(record_format, path, record)
+
+
+def _get_branch_record_path(worktree: Worktree) -> Path:
+    return WorktreePaths(worktree.git_directory).metadata_directory / "branch.json"
 
 
 def _follow_renames(snapshot: RepositorySnapshot, name: str) -> str:

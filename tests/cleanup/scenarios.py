@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import BIN_DIRECTORY, PROJECT_ROOT, require_program
-from worktree_tools.cleanup.inspection import summarize_worktrees
+from worktree_tools.cleanup.evaluation import summarize_worktrees
 from worktree_tools.cleanup.selection import clean_worktrees
 from worktree_tools.fs import acquire_lock
 from worktree_tools.repository import read_repository_snapshot

@@ -306,7 +306,7 @@ def test_printed_undo_command_restores_branch_that_is_not_a_plain_word(repo, nam
 def test_summary_of_unmerged_worktrees_does_not_import_psutil(repo):
     repo.add_worktree("open").commit({"x": "x"})
     probe = (
-        "import sys; from worktree_tools.cleanup.inspection import summarize_worktrees;"
+        "import sys; from worktree_tools.cleanup.evaluation import summarize_worktrees;"
         "from worktree_tools.repository import read_repository_snapshot;"
         "summarize_worktrees(read_repository_snapshot()); print('psutil' in sys.modules)"
     )

@@ -6,8 +6,9 @@ from tests.cleanup.scenarios import (
     read_snapshot,
 )
 from tests.support import Checkout
-from worktree_tools.cleanup.inspection import record_local_work, summarize_worktrees
+from worktree_tools.cleanup.evaluation import summarize_worktrees
 from worktree_tools.cleanup.selection import clean_worktrees
+from worktree_tools.stacks import save_local_tip
 
 SHELL_FUNCTIONS = """
     commit_all() { echo "$1" > "$1"; git add -A; git commit -qm "$1"; }
@@ -72,7 +73,7 @@ def test_new_worktree_has_no_local_commits_at_any_start_point(repo):
 
 def test_recorded_local_work_survives_reflog_expiry(repo):
     worktree = create_merged_worktree(repo)
-    record_local_work(read_snapshot(repo), read_snapshot(worktree).current_worktree)
+    save_local_tip(read_snapshot(worktree).current_worktree)
     repo.run_git("reflog", "expire", "--expire=now", "--all")
     assert get_keep_reasons(repo) == {"fix": None}
     worktree.run_git("merge", "-q", "main")

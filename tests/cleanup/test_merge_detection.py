@@ -9,7 +9,7 @@ from tests.cleanup.scenarios import (
     read_snapshot,
 )
 from tests.support import Checkout
-from worktree_tools.cleanup.inspection import summarize_worktrees
+from worktree_tools.cleanup.evaluation import summarize_worktrees
 
 LINES = "".join(f"line {number}\n" for number in range(1, 41))
 SHELL_FUNCTIONS = r"""
@@ -150,7 +150,7 @@ def test_tip_contained_in_merged_remote_branch_counts_as_merged(repo, origin):
 
 def test_corrupt_branch_is_unknown_and_does_not_affect_others(repo):
     run_history(repo, f"{TWO_COMMITS} squash")
-    broken = repo.add_worktree("broken")
+    broken = repo.add_worktree("broken", "main~")
     broken.commit({"x": "x"})
     tree = broken.run_git("rev-parse", "HEAD^{tree}")
     (repo / f".git/objects/{tree[:2]}/{tree[2:]}").unlink()

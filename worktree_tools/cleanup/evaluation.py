@@ -3,22 +3,26 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from worktree_tools.cleanup import policy
-from worktree_tools.cleanup.history import Histories
+from worktree_tools.cleanup.fork_points import get_fork_points
 from worktree_tools.cleanup.policy import (
+    HistoryState,
     KeepDecision,
     LocationState,
     RemovalCandidate,
     RemovalOptions,
 )
+from worktree_tools.cleanup.pull_requests import load_merged_head
 from worktree_tools.cleanup.results import KeepReason, SkippedWorktree
-from worktree_tools.errors import WttError, convert_exception
+from worktree_tools.errors import ErrorCode, WttError, convert_exception
 from worktree_tools.fs import is_same_path, path_exists
 from worktree_tools.git.gitfile import read_gitfile
 from worktree_tools.git.index import list_hidden_edits, list_index_entries, may_have_hidden_edits
 from worktree_tools.git.pending_statuses import PendingStatuses, Statuses
-from worktree_tools.git.refs import is_reachable_from_refs
+from worktree_tools.git.reflog import list_local_commits
+from worktree_tools.git.refs import is_ancestor, is_reachable_from_refs
 from worktree_tools.git.status import StatusEntry
 from worktree_tools.git.submodule_pins import exclude_outdated_submodules
 from worktree_tools.git.worktrees import (
@@ -27,9 +31,49 @@ from worktree_tools.git.worktrees import (
     get_operation_in_progress,
 )
 from worktree_tools.repository import RepositorySnapshot
+from worktree_tools.stacks import (
+    load_branch_record,
+    load_local_tip,
+    save_local_tip,
+)
 lazy from worktree_tools.cleanup.usage import inspect_usage
 
+type Histories = Mapping[Worktree, HistoryState | WttError]
 type ChangedPaths = Mapping[Worktree, list[str] | WttError]
+
+
+class WorktreeSummary(NamedTuple):
+    worktree: Worktree
+    is_dirty: bool
+    is_merged: bool
+    skipped: SkippedWorktree | None  # None if `wtt clean` would remove it.
+    status_entries: list[StatusEntry] | None  # None if `git status` failed.
+
+
+def summarize_worktrees(
+    snapshot: RepositorySnapshot, pending_statuses: PendingStatuses | None = None
+) -> list[WorktreeSummary]:
+    """`pending_statuses` are those of the user worktrees, if the caller has started them."""
+    worktrees = snapshot.user_worktrees
+    pending_statuses = pending_statuses or PendingStatuses(worktrees)
+    histories = inspect_histories(snapshot, worktrees)
+    statuses = collect_statuses(pending_statuses)
+    results = evaluate_worktrees(
+        snapshot,
+        worktrees,
+        RemovalOptions(),
+        histories,
+        lambda merged: list_changed_paths({worktree: statuses[worktree] for worktree in merged}),
+    )
+    summaries = []
+    for worktree, result in results.items():
+        skipped = result if isinstance(result, SkippedWorktree) else None
+        status, history = statuses[worktree], histories[worktree]
+        entries = None if isinstance(status, WttError) else status
+        is_dirty = bool(entries) or bool(skipped and skipped.reason is KeepReason.DIRTY)
+        is_merged = isinstance(history, HistoryState) and history.is_merged
+        summaries.append(WorktreeSummary(worktree, is_dirty, is_merged, skipped, entries))
+    return summaries
 
 
 def evaluate_worktrees(
@@ -162,3 +206,78 @@ def _find_protection_reason(snapshot: RepositorySnapshot, worktree: Worktree) ->
     if get_effective_branch(worktree) == snapshot.target:
         return f"the target, {snapshot.target}, is checked out there"
     return None
+
+
+def inspect_histories(snapshot: RepositorySnapshot, worktrees: Iterable[Worktree]) -> Histories:
+    """Return whether each worktree has local work, and whether the target contains it."""
+    worktrees = list(worktrees)
+    histories = try_inspection(_inspect_in_one_batch, snapshot, worktrees)
+    if not isinstance(histories, WttError):
+        return histories
+    if len(worktrees) == 1 or histories.code is ErrorCode.NO_TARGET:
+        return dict.fromkeys(worktrees, histories)
+    # One corrupt tip must not hide the state of the others.
+    return {w: inspect_histories(snapshot, [w])[w] for w in worktrees}
+
+
+def save_local_tips(histories: Histories) -> None:
+    """Record the local work in `histories`, which may be undetectable after it is merged."""
+    for worktree, history in histories.items():
+        if isinstance(history, HistoryState) and history.has_local_work:
+            save_local_tip(worktree)
+
+
+def _inspect_in_one_batch(
+    snapshot: RepositorySnapshot, worktrees: list[Worktree]
+) -> dict[Worktree, HistoryState]:
+    histories, tips, remote_tips = {}, {}, {}
+    for worktree in worktrees:
+        history = HistoryState(False, None, False, _is_upstream_gone(snapshot, worktree.branch))
+        if worktree.head and not worktree.is_main and worktree.branch != snapshot.target:
+            has_local_work = bool(list_local_commits(worktree, load_local_tip(worktree)))
+            history = history._replace(has_local_work=has_local_work)
+            merge_commit = load_branch_record(worktree).merges.get(worktree.head)
+            remote_tip = load_merged_head(snapshot, worktree) or _find_remote_tip(
+                snapshot, worktree
+            )
+            if merge_commit and merge_commit == snapshot.branch_tips.get(snapshot.target_ref):
+                history = history._replace(merge_commit=merge_commit)
+            elif has_local_work or remote_tip:
+                tips[worktree.name], remote_tips[worktree] = worktree.head, remote_tip
+        histories[worktree] = history
+    tips |= {tip: tip for worktree, tip in remote_tips.items() if tip and tip != worktree.head}
+    fork_points = get_fork_points(snapshot, tips) if tips else {}
+    for worktree, remote_tip in remote_tips.items():
+        fork_point, history = fork_points[worktree.name], histories[worktree]
+        remote = fork_points.get(remote_tip or "", fork_point)
+        if (
+            remote_tip
+            and not (fork_point.is_merged or fork_point.is_reverted)
+            and (remote.is_merged or not history.has_local_work)
+            and (remote is fork_point or is_ancestor(snapshot.git, tips[worktree.name], remote_tip))
+        ):
+            # Being ahead of the target on its own remote branch counts as local work.
+            has_local_work = history.has_local_work or not (remote.is_merged or remote.is_reverted)
+            fork_point, history = remote, history._replace(has_local_work=has_local_work)
+        merge_commit = fork_point.merge_commit if fork_point.is_merged else None
+        histories[worktree] = history._replace(
+            merge_commit=merge_commit, is_reverted=fork_point.is_reverted
+        )
+    return histories
+
+
+def _find_remote_tip(snapshot: RepositorySnapshot, worktree: Worktree) -> str | None:
+    """Return the tip of the remote branch that has the same name."""
+    if (branch_name := worktree.branch) is None:
+        return None
+    branch = snapshot.branches.get(branch_name)
+    remotes = ((branch and branch.remote) or "origin", "origin")
+    tips = (snapshot.branch_tips.get(f"refs/remotes/{remote}/{branch_name}") for remote in remotes)
+    return next(filter(None, tips), None)
+
+
+def _is_upstream_gone(snapshot: RepositorySnapshot, branch_name: str | None) -> bool:
+    branch = snapshot.branches.get(branch_name or "")
+    upstream = (branch and branch.upstream) or ""
+    is_own_upstream = upstream.startswith("refs/remotes/") and upstream != snapshot.target_upstream
+    return is_own_upstream and upstream not in snapshot.branch_tips

@@ -37,13 +37,13 @@ class LocationState(NamedTuple):
 
 class HistoryState(NamedTuple):
     has_local_work: bool
-    merge_commit: str | None  # The target's first commit that contains the work.
+    merge_commit: str | None  # The target's first commit that contains the work, unless reverted.
     is_reverted: bool
     is_upstream_gone: bool
 
     @property
     def is_merged(self) -> bool:
-        return self.has_local_work and self.merge_commit is not None and not self.is_reverted
+        return self.has_local_work and self.merge_commit is not None
 
 
 class UsageState(NamedTuple):

@@ -3,14 +3,17 @@
 from contextlib import suppress
 from typing import NamedTuple
 
-from worktree_tools.cleanup.target_comparison import TargetComparison
+from worktree_tools.cleanup.fork_points import get_fork_point, get_fork_points
 from worktree_tools.git.refs import is_ancestor, resolve_commit
 from worktree_tools.git.runner import GitError
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.repository import RepositorySnapshot
+from worktree_tools.stacks import save_worktree_record
 from worktree_tools.storage import records
 from worktree_tools.storage.paths import WorktreePaths
-lazy from worktree_tools.git.pull_request_heads import fetch_candidate_heads, read_commits_to_paths
+lazy from worktree_tools.git.diff import list_changed_paths
+lazy from worktree_tools.git.graph import read_commits_to_paths
+lazy from worktree_tools.git.remotes import fetch_candidate_heads
 
 
 class _Lookup(NamedTuple):
@@ -43,16 +46,12 @@ def look_up_merged_head(snapshot: RepositorySnapshot, worktree: Worktree, *, rep
 
     Without `repeat`, the remote is asked once for each new commit to the tip's paths.
     """
-    git, tip, target = (
-        snapshot.git,
-        worktree.head,
-        snapshot.branch_tips.get(snapshot.target_upstream),
-    )
+    git, tip = snapshot.git, worktree.head
+    target = snapshot.branch_tips.get(snapshot.target_upstream)
     if tip is None or target is None:
         return False
     with suppress(GitError):  # An unreachable remote proves nothing.
-        comparison = TargetComparison(snapshot)
-        paths = comparison.get_merge_statuses({tip: []})[tip].relevant_paths
+        paths = list_changed_paths(git, get_fork_point(snapshot, worktree.name, tip).commit, tip)
         if not (messages := paths and read_commits_to_paths(git, target, tip, paths)):
             return False
         lookup = _Lookup(tip, next(reversed(messages)), None)
@@ -60,11 +59,8 @@ def look_up_merged_head(snapshot: RepositorySnapshot, worktree: Worktree, *, rep
             return False
         _save_lookup(worktree, lookup)
         heads = fetch_candidate_heads(snapshot.source_git, snapshot.remote, messages.values())
-        containing_heads = [head for head in heads if is_ancestor(git, tip, head)]
-        statuses = comparison.get_merge_statuses({head: [] for head in containing_heads})
-        if merged_head := next(
-            (head for head in containing_heads if statuses[head].is_merged), None
-        ):
+        fork_points = get_fork_points(snapshot, {h: h for h in heads if is_ancestor(git, tip, h)})
+        if merged_head := next((head for head in fork_points if fork_points[head].is_merged), None):
             _save_lookup(worktree, lookup._replace(merged_head=merged_head))
             return True
     return False
@@ -77,7 +73,5 @@ def _load_lookup(worktree: Worktree) -> _Lookup | None:
 
 
 def _save_lookup(worktree: Worktree, lookup: _Lookup) -> None:
-    paths = WorktreePaths(worktree.git_directory)
-    with suppress(OSError):
-        paths.metadata_directory.mkdir(exist_ok=True)  # Fails if the worktree has been removed.
-        records.save_record(_LOOKUP_FORMAT, paths.pull_request_head_record, lookup)
+    path = WorktreePaths(worktree.git_directory).pull_request_head_record
+    save_worktree_record(_LOOKUP_FORMAT, path, lookup)

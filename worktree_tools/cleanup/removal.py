@@ -7,10 +7,11 @@ from worktree_tools.cleanup.evaluation import (
     ChangedPaths,
     build_skipped_for_error,
     evaluate_worktrees,
+    inspect_histories,
     is_head_unreachable,
     try_inspection,
 )
-from worktree_tools.cleanup.history import inspect_histories
+from worktree_tools.cleanup.fork_points import record_merged_base
 from worktree_tools.cleanup.inventory import Inventory, build_inventory
 from worktree_tools.cleanup.policy import RemovalCandidate, RemovalOptions
 from worktree_tools.cleanup.results import (
@@ -29,9 +30,9 @@ from worktree_tools.git.refs import delete_ref, is_reachable_from_refs
 from worktree_tools.git.runner import Git
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter
+from worktree_tools.provision.commit_trust import is_trusted_worktree
 from worktree_tools.provision.worker_control import request_worker_run
 from worktree_tools.repository import RepositorySnapshot
-from worktree_tools.stacks import record_base_merged
 from worktree_tools.storage.journal import EventKind, record_event
 from worktree_tools.storage.paths import Lock
 from worktree_tools.trash.entry import EntryPhase, TrashEntry, generate_entry_id
@@ -101,11 +102,16 @@ def _tear_down_and_remove(
             if processes := result.usage.stoppable_processes:
                 progress.report_message(f"Stopping {format_truncated_list([*processes.values()])}")
                 terminate_process_trees(processes.__contains__)
-        if snapshot.config.teardown_commands:
+        # This also stores the verdict, which stacked branches need once the reflog is deleted.
+        is_trusted = not worktree.is_missing and is_trusted_worktree(snapshot, worktree)
+        if is_torn_down := bool(snapshot.config.teardown_commands and is_trusted):
             _run_teardown(snapshot, worktree, progress)
+        elif snapshot.config.teardown_commands:
+            message = f"Skipped the teardown of {worktree.name}: its commit is untrusted."
+            progress.report_message(message)
         with acquire_lock(snapshot.paths.get_lock(Lock.WORKTREES)):
             options = options._replace(stop_processes=False)
-            return _remove_under_lock(snapshot.reload(), worktree, options)
+            return _remove_under_lock(snapshot.reload(), worktree, options, is_torn_down)
 
 
 def _evaluate_again(
@@ -150,7 +156,7 @@ def _run_teardown(
 
 
 def _remove_under_lock(
-    snapshot: RepositorySnapshot, selected: Worktree, options: RemovalOptions
+    snapshot: RepositorySnapshot, selected: Worktree, options: RemovalOptions, is_torn_down: bool
 ) -> RemovedWorktree | SkippedWorktree | None:
     start_time, signature = time.time(), _read_git_signature(selected)
     candidate, inventories = _evaluate_again(snapshot, selected, options)
@@ -177,7 +183,8 @@ def _remove_under_lock(
         submodules=inventory.submodules,
         branch_config=read_branch_config(git, branch) if branch else {},
         is_merged=bool(candidate.history and candidate.history.merge_commit),
-        is_torn_down=bool(snapshot.config.teardown_commands),
+        merge_commit=candidate.history.merge_commit if candidate.history else None,
+        is_torn_down=is_torn_down,
     )
     object_ids = inventory.ref_ids + (list_branch_reflog_commits(git, branch) if branch else [])
     is_clean = not (inventory.changed_paths or candidate.location.operation) and bool(entry.head)
@@ -186,7 +193,7 @@ def _remove_under_lock(
         entry, storage_directories, commits, lambda: _read_git_signature(worktree) == signature
     )
     if branch and entry.is_merged:
-        record_base_merged(snapshot, branch)
+        record_merged_base(snapshot, branch)
     is_branch_deleted = branch is not None and _delete_branch(snapshot, entry, branch)
     message = _format_removal(entry, is_branch_deleted)
     details = {"branch": entry.branch, "message": message, "holds": entry.unique_items}

@@ -5,11 +5,13 @@ from pathlib import Path
 
 from worktree_tools.cleanup.evaluation import (
     ChangedPaths,
+    Histories,
     collect_statuses,
     evaluate_worktrees,
+    inspect_histories,
     list_changed_paths,
+    save_local_tips,
 )
-from worktree_tools.cleanup.history import Histories, inspect_histories, save_local_tips
 from worktree_tools.cleanup.policy import HistoryState, RemovalCandidate, RemovalOptions
 from worktree_tools.cleanup.pull_requests import look_up_merged_head
 from worktree_tools.cleanup.results import (
@@ -27,8 +29,8 @@ from worktree_tools.provision.metadata import load_setup_record
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import WorktreePaths
 from worktree_tools.trash.exemption import is_exempt_from_automatic_cleanup
-lazy from worktree_tools.cleanup.idleness import select_idle_worktrees
 lazy from worktree_tools.cleanup.removal import remove_worktrees
+lazy from worktree_tools.cleanup.usage import select_idle_worktrees
 lazy from worktree_tools.git.remotes import fetch_remote, list_remotes
 lazy from worktree_tools.trash.transaction import recover_locked_worktrees
 
@@ -139,7 +141,7 @@ def _add_pull_request_merges(
         for worktree, history in histories.items()
         if isinstance(history, HistoryState)
         and history.has_local_work
-        and history.merge_commit is None
+        and not (history.merge_commit or history.is_reverted)
         and (history.is_upstream_gone or is_fetch_requested)
         and f"refs/remotes/{snapshot.remote}/{worktree.branch}" not in snapshot.branch_tips
         and look_up_merged_head(snapshot, worktree, repeat=is_fetch_requested)

@@ -1,16 +1,20 @@
-"""Finds the sessions, processes and hooks that use a worktree, and those that can be stopped."""
+"""Finds the sessions, processes and hooks that use a worktree, and how long it has been idle."""
 
 import os
 import re
 import subprocess
+import time
+from collections.abc import Iterable
 
 from worktree_tools.cleanup.policy import RemovalOptions, UsageState
+from worktree_tools.fs import stat_if_exists
 from worktree_tools.git.hooks import list_hook_programs
 from worktree_tools.git.names import is_inside_directory
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.process import inspection
 from worktree_tools.process.inspection import ProcessInfo
 from worktree_tools.repository import RepositorySnapshot
+from worktree_tools.storage.paths import WorktreePaths
 from worktree_tools.storage.sessions import SessionStore
 
 _SHELL_NAMES = frozenset({"bash", "csh", "dash", "fish", "ksh", "nu", "pwsh", "sh", "tcsh", "zsh"})
@@ -20,6 +24,35 @@ _INTERACTIVE_PROGRAM = re.compile(
     r"|tmux|screen|zellij|claude|codex|gemini",
     re.IGNORECASE,
 )
+# The reflog is not among these, because `git gc` rewrites it in every worktree.
+_GIT_ACTIVITY_FILES = ("HEAD", "index", "COMMIT_EDITMSG")
+
+
+def find_worktree_users(
+    snapshot: RepositorySnapshot, worktrees: Iterable[Worktree]
+) -> dict[Worktree, list[str]]:
+    """Describe the sessions and processes in each worktree. An empty list means it is unused."""
+    return {
+        worktree: usage.users + ([] if usage.can_see_processes else ["possibly a hidden process"])
+        for worktree, usage in inspect_usage(snapshot, list(worktrees), RemovalOptions()).items()
+    }
+
+
+def select_idle_worktrees(
+    snapshot: RepositorySnapshot, worktrees: Iterable[Worktree], max_idle_seconds: float
+) -> list[Worktree]:
+    """Select those without git activity, a restore or a session in the last `max_idle_seconds`."""
+    sessions = SessionStore(snapshot.database).list_sessions()
+
+    def get_last_activity_time(worktree: Worktree) -> float:
+        paths = [worktree.git_directory / name for name in _GIT_ACTIVITY_FILES]
+        paths.append(WorktreePaths(worktree.git_directory).restore_record)
+        times = [status.st_mtime for status in map(stat_if_exists, paths) if status]
+        times += [s.last_activity for s in sessions if s.path.is_relative_to(worktree.path)]
+        return max(times, default=time.time())
+
+    cutoff_time = time.time() - max_idle_seconds
+    return [worktree for worktree in worktrees if get_last_activity_time(worktree) <= cutoff_time]
 
 
 def inspect_usage(
@@ -28,7 +61,9 @@ def inspect_usage(
     sessions = SessionStore(snapshot.database).list_live_sessions()
     processes = inspection.find_processes_in_directories(worktree.path for worktree in worktrees)
     hook_programs = list_hook_programs(snapshot.common_directory)
-    can_see_processes = inspection.can_see_other_processes()
+    can_see_processes = (
+        inspection.can_see_other_processes() and not inspection.has_hidden_directory()
+    )
     protected_pids = {session.process.pid for session in sessions if session.process}
     if options.stop_processes:
         protected_pids |= {os.getpid(), *inspection.iterate_ancestor_pids()}

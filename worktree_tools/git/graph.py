@@ -7,6 +7,9 @@ from worktree_tools.git.runner import Git, GitResult, encode_lines
 
 type ParentMap = dict[str, list[str]]
 
+_MAX_COMMIT_COUNT = 30
+_MAX_PATHSPEC_COUNT = 100
+
 
 class CommitSummary(NamedTuple):
     commit: str
@@ -34,6 +37,9 @@ class CommitGraph:
                 self._masks[parent] = self._masks.get(parent, 0) | mask
         self.topological_index = {commit: -index for index, commit in enumerate(self.parents)}
 
+    def __len__(self) -> int:
+        return len(self.parents)
+
     def contains(self, tip: str, commit: str) -> bool:
         """Return whether `tip` contains `commit`, which is in the graph or is another tip."""
         return commit not in self.parents or bool(self._masks[commit] & self._bits[tip])
@@ -60,6 +66,17 @@ class CommitGraph:
             tip = next(iter(self.parents[tip]), "")
         return [*commits, tip] if tip == self._boundary_commit else commits
 
+    def list_descendant_chain(self, ancestor: str, tip: str) -> list[str]:
+        """Return the first-parent history of `tip` that descends from `ancestor`, oldest first."""
+        chain = [commit for commit in self.list_first_parents(tip)[::-1] if commit in self.parents]
+        if ancestor in chain:
+            return chain[chain.index(ancestor) + 1 :]
+        descendants = {ancestor}
+        for commit in self.list_exclusive_commits(tip, self._bits):
+            if not descendants.isdisjoint(self.parents[commit]):
+                descendants.add(commit)
+        return [commit for commit in chain if commit in descendants]
+
     def find_merge_commits(self, target: str) -> dict[str, str]:
         """Map each tip in `target` to the oldest first-parent ancestor of `target` that has it."""
         contained_tips = dict(self._bits)
@@ -83,22 +100,19 @@ class CommitGraph:
         return [group for mask, group in groups if mask & bit and ~mask & other_bits]
 
 
-def list_added_commits(
-    git: Git, old_tips: Sequence[str], new_tips: Sequence[str]
-) -> ParentMap | None:
-    """Return the commits that `new_tips` add to `old_tips`, or None if they dropped any."""
-    args = ("rev-list", "--parents", *new_tips, "--not", *old_tips, "--")
-    result = git.run(*args, allowed_statuses=None)
-    added_commits = parse_parents(result)
-    reached_commits = set(new_tips).union(*added_commits.values())
-    return added_commits if result.status == 0 and reached_commits.issuperset(old_tips) else None
-
-
 def read_unpushed_commits(git: Git, tips: Iterable[str], *excluded: str) -> ParentMap:
     """Return the commits of `tips` that no remote-tracking branch and none of `excluded` has."""
     return parse_parents(
         git.run("rev-list", "--parents", *tips, "--not", "--remotes", *excluded, "--")
     )
+
+
+def count_divergence(git: Git, first: str, second: str) -> tuple[int, int]:
+    """Count the commits that only `first` has, and those that only `second` has."""
+    counts = git.run(
+        "rev-list", "--count", "--left-right", f"{first}...{second}", "--"
+    ).text.split()
+    return int(counts[0]), int(counts[1])
 
 
 def collect_ancestors(parents: ParentMap, tip: str | None) -> set[str]:
@@ -111,10 +125,10 @@ def collect_ancestors(parents: ParentMap, tip: str | None) -> set[str]:
     return ancestors
 
 
-def list_commits(git: Git, tip: str, excluded: Iterable[str]) -> list[CommitSummary]:
-    """Return the commits of `tip` that none of `excluded` has, children first."""
+def list_commits(git: Git, tips: Iterable[str], excluded: Iterable[str]) -> list[CommitSummary]:
+    """Return the commits of `tips` that none of `excluded` has, children first."""
     args = ("rev-list", "--topo-order", "--no-commit-header", "--format=%H %T %at %ae")
-    revisions = encode_lines([tip, *(f"^{commit}" for commit in excluded)])
+    revisions = encode_lines([*tips, *(f"^{commit}" for commit in excluded)])
     lines = git.run(*args, "--ignore-missing", "--stdin", stdin=revisions).lines
     return [CommitSummary(*line.split(" ", 2)) for line in lines]
 
@@ -130,9 +144,19 @@ def list_commit_messages(git: Git, base: str, tip: str) -> list[str]:
     return git.run("log", *options, f"{base}..{tip}", "--").fields
 
 
+def read_commits_to_paths(
+    git: Git, tip: str, excluded: str, paths: Sequence[str]
+) -> dict[str, str]:
+    """Return the messages of the newest commits in `excluded..tip` that change one of `paths`."""
+    pathspecs = (f":(literal){path}" for path in paths[:_MAX_PATHSPEC_COUNT])
+    options = ("-z", "--reverse", "--no-show-signature", "--format=%H %B")
+    fields = git.run("log", *options, tip, f"^{excluded}", "--", *pathspecs).fields
+    return dict(field.partition(" ")[::2] for field in fields[-_MAX_COMMIT_COUNT:])
+
+
 def _read_graph(git: Git, tips: list[str]) -> tuple[ParentMap, str | None]:
-    if len(tips) == 1:
-        return {}, tips[0]
+    if len(tips) < 2:
+        return {}, next(iter(tips), None)
     boundary = git.run("merge-base", "--octopus", *tips, allowed_statuses=(0, 1)).text or None
     revisions = [*tips, f"^{boundary}"] if boundary else tips
     result = git.run("rev-list", "--topo-order", "--parents", *revisions, "--")

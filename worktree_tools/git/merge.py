@@ -10,7 +10,6 @@ from typing import NamedTuple
 lazy import tempfile
 
 from worktree_tools.fs import read_bytes_if_exists
-from worktree_tools.git.refs import resolve_tree
 from worktree_tools.git.runner import NO_LAZY_FETCH, Git, GitError, encode_lines
 
 _ROLES = ("AUTHOR", "COMMITTER")
@@ -55,13 +54,24 @@ def merge_commits(
 
 
 def merge_commit_pairs(
-    git: Git, pairs: Sequence[tuple[str, str]], *, allow_fetch: bool = True
+    git: Git,
+    pairs: Sequence[tuple[str, str]],
+    *,
+    allow_fetch: bool = True,
+    disable_drivers: bool = False,
 ) -> list[TreeMerge | None]:
     """Merge each pair in one process. None means that git cannot, as when objects are missing."""
     if not pairs:
         return []
-    env, stdin = None if allow_fetch else NO_LAZY_FETCH, encode_lines(map(" ".join, pairs))
-    batch = git.run(*_MERGE_TREE, "--stdin", stdin=stdin, allowed_statuses=None, env=env)
+    env, stdin = {} if allow_fetch else {**NO_LAZY_FETCH}, encode_lines(map(" ".join, pairs))
+    options = []
+    if disable_drivers:
+        query = ("config", "-z", "--name-only", "--get-regexp", r"^merge\..*\.driver$")
+        driver_keys = git.run(*query, allowed_statuses=(0, 1)).fields
+        options = [f"--config-env={key}=WTT_DRIVER" for key in driver_keys]
+        options += ["-c", "merge.renormalize=false"]
+        env["WTT_DRIVER"] = "false"
+    batch = git.run(*options, *_MERGE_TREE, "--stdin", stdin=stdin, allowed_statuses=None, env=env)
     if batch.status == 0:
         records = (record.split("\0") for record in batch.text.split("\0\0")[:-1])
         return [TreeMerge(tree, status == "1", paths) for status, tree, *paths in records]
@@ -69,7 +79,7 @@ def merge_commit_pairs(
     merges: list[TreeMerge | None] = [None] * len(pairs)
     for index, pair in enumerate(pairs):
         with suppress(GitError):
-            merges[index] = merge_commits(git, *pair, env=env)
+            merges[index] = merge_commits(git, *pair, global_options=options, env=env)
     return merges
 
 
@@ -83,22 +93,6 @@ def list_conflict_paths(merge: TreeMerge) -> list[str]:
 def add_parent(git: Git, commit: str, parent: str | None) -> str:
     """Return a temporary commit like `commit`, which merges as if it contained `parent`."""
     return create_commit(git, f"{commit}^{{tree}}", [commit, parent], "") if parent else commit
-
-
-def find_equivalent_merge(git: Git, tip: str, candidates: Iterable[tuple[str, str]]) -> str | None:
-    """Of (onto, commit) pairs, return the first commit whose tree is `tip` merged into `onto`."""
-    # A merge driver that keeps our side would make every change look already merged.
-    query = ("config", "-z", "--name-only", "--get-regexp", r"^merge\..*\.driver$")
-    driver_keys = git.run(*query, allowed_statuses=(0, 1)).fields
-    options = [f"--config-env={key}=WTT_DRIVER" for key in driver_keys]
-    options += ["-c", "merge.renormalize=false"]
-    env = {"WTT_DRIVER": "false"}
-    with git.temporary_objects() as git:
-        for onto, commit in candidates:
-            merge = merge_commits(git, onto, tip, global_options=options, env=env)
-            if merge.is_clean and merge.tree == resolve_tree(git, commit):
-                return commit
-    return None
 
 
 def create_commit(

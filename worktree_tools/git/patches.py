@@ -2,35 +2,48 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from worktree_tools.git.diff import TreeDiffEntry
 from worktree_tools.git.refs import is_null_id
 from worktree_tools.git.runner import Git, encode_lines
+lazy from worktree_tools.git.merge import merge_commit_pairs
+lazy from worktree_tools.git.objects import format_temporary_commit, read_object_info, write_commits
 
 # The mode and object id of each changed path, before and after.
 type ChangedFiles = dict[str, tuple[str, str]]
 
 _DIFF_COMMITS = (
     *("diff-tree", "--stdin", "-r", "--root", "--always", "--no-renames"),
-    *("--ignore-submodules=none", "--no-show-signature"),
+    *("--diff-merges=first-parent", "--ignore-submodules=none", "--no-show-signature"),
 )
-_WORD_CHARACTER = re.compile(rb"[\w\x80-\xff]")
+_MAX_PATHSPEC_COUNT = 500
 _REVERT_MESSAGE = re.compile(rb"This reverts commit ([0-9a-f]{40,64})")
 
 
 class DiffSpec(NamedTuple):
     commit: str
-    base: str | None = None  # The default is the commit's only parent.
+    base: str | None = None  # The default is the commit's first parent.
 
 
 class Patch(NamedTuple):
-    text: bytes  # Like the input of a patch id: without line numbers, but with whitespace.
-    added_lines: tuple[bytes, ...]
-    removed_lines: tuple[bytes, ...]
-    significant_lines: frozenset[tuple[bool, bytes]]  # (is_added, line), if not only punctuation.
+    """Like the input of a patch id, but without context lines and with whitespace."""
+
+    # By file, the hash of each added line and the negated hash of each removed one.
+    lines: Mapping[bytes, set[int]]
     reverted_commits: frozenset[str]  # According to the commit message.
+
+    @property
+    def line_count(self) -> int:
+        return sum(map(len, self.lines.values()))
+
+    def includes(self, other: Patch) -> bool:
+        return all(lines <= self.lines.get(file, set()) for file, lines in other.lines.items())
+
+    def reverses(self, other: Patch) -> bool:
+        files = other.lines.items()
+        return all(self.lines.get(file) == {-line for line in lines} for file, lines in files)
 
 
 def read_changed_files(
@@ -56,15 +69,55 @@ def convert_to_diff_entries(files: ChangedFiles) -> list[TreeDiffEntry]:
     ]
 
 
-def read_patches(git: Git, specs: Iterable[DiffSpec]) -> dict[DiffSpec, Patch]:
-    """Return comparable patches. `git patch-id` is unsuitable: until 2.39 it ignored whitespace."""
+def read_patches(
+    git: Git, specs: Iterable[DiffSpec], paths: Collection[str]
+) -> dict[DiffSpec, Patch]:
+    """Return patches that cover at least `paths`."""
     delimiter = os.urandom(16).hex()
-    options = ("-p", "--full-index", "--no-ext-diff", "--no-textconv")
+    options = ("-U0", "--full-index", "--no-ext-diff", "--no-textconv")
+    pathspecs = [f":(literal){path}" for path in paths] if len(paths) <= _MAX_PATHSPEC_COUNT else []
     message_format = f"--format={delimiter}%B{delimiter}"
-    ordered_specs, output = _diff_commits(git, specs, *options, message_format)
+    ordered_specs, output = _diff_commits(git, specs, *options, message_format, "--", *pathspecs)
     parts = output.split(delimiter.encode())[1:]
     patches = map(_parse_patch, parts[::2], parts[1::2], strict=True)
     return dict(zip(ordered_specs, patches, strict=True))
+
+
+def find_contained_changes(
+    git: Git, pairs: Sequence[tuple[DiffSpec, str]], parents: Mapping[str, Sequence[str]]
+) -> list[tuple[DiffSpec, str]]:
+    """Select the (change, commit) pairs in which `commit` has the change.
+
+    It has it if merging the change into it, or into its first parent in `parents`, gives its tree.
+    """
+    trials = [
+        (change, commit, onto)
+        for change, commit in pairs
+        for onto in (commit, *parents.get(commit, ())[:1])
+    ]
+    if not trials:
+        return []
+    sides = {
+        (commit, change.base) for change, _, onto in trials for commit in (onto, change.commit)
+    }
+    trees = read_object_info(git, (f"{commit}^{{tree}}" for commit, _ in sides))
+
+    def get_tree(commit: str) -> str:
+        return trees[f"{commit}^{{tree}}"].object_id
+
+    with git.temporary_objects() as git:
+        # As the only parent of both sides, the base of the change is their merge base.
+        contents = {s: format_temporary_commit(get_tree(s[0]), filter(None, s[1:])) for s in sides}
+        ids = write_commits(git, contents)
+        commit_pairs = [(ids[onto, c.base], ids[c.commit, c.base]) for c, _, onto in trials]
+        # A merge driver that keeps our side would make every change look merged.
+        merges = merge_commit_pairs(git, commit_pairs, disable_drivers=True)
+    contained = {
+        (change, commit)
+        for (change, commit, _), merge in zip(trials, merges, strict=True)
+        if merge and merge.is_clean and merge.tree == get_tree(commit)
+    }
+    return [pair for pair in pairs if pair in contained]
 
 
 def _diff_commits(
@@ -81,31 +134,20 @@ def _diff_commits(
 
 
 def _parse_patch(message: bytes, diff: bytes) -> Patch:
-    text_lines, added_lines, removed_lines = [], [], []
-    object_ids, is_in_hunk = b"", False
-    for line in diff.strip(b"\n").split(b"\n"):
-        if line.startswith(b"@@"):
-            line, is_in_hunk = b"@@", True
-        elif line.startswith(b"diff "):
-            is_in_hunk = False
+    files: dict[bytes, set[int]] = {}
+    lines, object_ids, is_in_hunk = set[int](), b"", False
+    for line in diff.split(b"\n"):
+        if line.startswith(b"diff "):
+            lines, is_in_hunk = files.setdefault(line, set()), False
+        elif line.startswith(b"@@"):
+            is_in_hunk = True
+        elif is_in_hunk and line.startswith((b"+", b"-")):
+            lines.add(hash(line[1:] + b"\n") * (1 if line.startswith(b"+") else -1))
+        elif line.startswith((b"new ", b"old ", b"deleted ")):  # The file's mode.
+            lines.add(hash(line.split()[-1]) * (1 if line.startswith(b"new") else -1))
         elif line.startswith(b"index "):
             object_ids = line.split()[1]
-            continue
         elif line.startswith(b"Binary files "):
-            line = object_ids
             old_id, _, new_id = object_ids.partition(b"..")
-            removed_lines.append(old_id)
-            added_lines.append(new_id)
-        elif is_in_hunk and line.startswith(b"+"):
-            added_lines.append(line[1:])
-        elif is_in_hunk and line.startswith(b"-"):
-            removed_lines.append(line[1:])
-        text_lines.append(line)
-    changes = [(True, line) for line in added_lines] + [(False, line) for line in removed_lines]
-    return Patch(
-        b"\n".join(text_lines),
-        tuple(added_lines),
-        tuple(removed_lines),
-        frozenset(change for change in changes if _WORD_CHARACTER.search(change[1])),
-        frozenset(commit.decode() for commit in _REVERT_MESSAGE.findall(message)),
-    )
+            lines |= {-hash(old_id), hash(new_id)}
+    return Patch(files, frozenset(commit.decode() for commit in _REVERT_MESSAGE.findall(message)))

@@ -1,149 +1,126 @@
-"""Rebase in the object database, where a conflict leaves nothing to clean up.
-
-All jobs advance together, so the number of processes depends only on the longest one.
-"""
+"""Rebase outside the user's worktree, and then move its branch without losing concurrent work."""
 
 import os
 import re
-import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from time import time
 
-from worktree_tools.git.graph import parse_parents
-from worktree_tools.git.merge import (
-    TreeMerge,
-    create_commit,
-    list_conflict_paths,
-    merge_commit_pairs,
-    merge_commits,
-    read_identity,
+from worktree_tools.errors import ErrorCode, WttError
+from worktree_tools.git.checkout import roll_back_fast_forward
+from worktree_tools.git.diff import TreeDiffEntry
+from worktree_tools.git.gitfile import get_common_directory
+from worktree_tools.git.refs import HeadState, read_head, read_head_branch
+from worktree_tools.git.runner import Git, GitError, build_config_options, encode_lines
+from worktree_tools.git.worktrees import Worktree
+
+_SETTINGS = (
+    *("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.splitIndex=false"),
+    *("core.sparseCheckout=true", "core.sparseCheckoutCone=false", "index.sparse=false"),
+    *("commit.cleanup=verbatim", "rebase.rebaseMerges=false", "rerere.enabled=false"),
+    *("maintenance.auto=false", "submodule.recurse=false"),
 )
-from worktree_tools.git.objects import (
-    format_temporary_commit,
-    read_object_info,
-    read_objects,
-    write_commits,
-)
-from worktree_tools.git.runner import Git
-
-# The headers that a rebase replaces or invalidates, with their continuation lines.
-_REPLACED_HEADERS = rb"(?m)^(tree|parent|author|committer|gpgsig\S*|mergetag) .*\n( .*\n)*"
+_OPTIONS = ("--merge", "--empty=drop", "--no-autosquash", "--no-autostash", "--no-update-refs")
+_TIMESTAMP_TOLERANCE_SECONDS = 2
 
 
-class RebaseJob(NamedTuple):
-    commits: Sequence[str]  # Oldest first, and without merge commits.
-    onto: str
+class ConcurrentChangeError(WttError):
+    def __init__(self, cause: str) -> None:
+        message = f"{cause} during the sync, so it is unchanged. Run the command again."
+        super().__init__(ErrorCode.GIT_FAILED, message, "")
 
 
-class RebaseResult(NamedTuple):
-    tip: str | None  # None if a commit conflicts.
-    conflicts: list[str]
+def rebase_commits(git: Git, tip: str, upstream: str, onto: str) -> tuple[str, list[str]]:
+    """Run `git rebase --onto` in a temporary checkout. Return the new tip, or the conflicts.
 
-
-class _Commit(NamedTuple):
-    parents: list[str]
-    author: bytes
-    other_headers: bytes
-    message: bytes
-
-
-def rebase_commits(
-    git: Git,
-    jobs: Sequence[RebaseJob],
-    *,
-    identity: Mapping[str, str] | None = None,
-    sign: bool = False,
-    resolve_conflict: Callable[[str, str, TreeMerge], str | None] | None = None,
-) -> list[RebaseResult]:
-    """Replay each job with its authors and messages, and drop the commits that become empty.
-
-    `identity` supplies the committer, and defaults to the user. `resolve_conflict` receives
-    the two commits of an unclean merge and its result, and returns the resolved tree or None.
+    In the user's worktree, `git rebase --abort` would discard a file that was saved meanwhile.
     """
-    contents = read_objects(git, (*job.commits for job in jobs))
-    commits = {commit: _parse_commit(content) for commit, content in contents.items()}
-    revisions = [*(job.onto for job in jobs), *commits, *(*c.parents for c in commits.values())]
-    tree_info = read_object_info(git, (f"{revision}^{{tree}}" for revision in revisions))
-    trees = {name.partition("^")[0]: info.object_id for name, info in tree_info.items()}
-    identity = identity or (read_identity(git) if commits else {})
-    tips = {index: job.onto for index, job in enumerate(jobs)}
-    conflicts: dict[int, list[str]] = {}
-    for step in range(max((len(job.commits) for job in jobs), default=0)):
-        picks = {i: jobs[i].commits[step] for i in tips if step < len(jobs[i].commits)}
-        for index, commit in list(picks.items()):
-            if commits[commit].parents == [tips[index]]:
-                tips[index] = picks.pop(index)
-        # With the picked commit's parent as its parent, "ours" has the merge base of a cherry-pick.
-        ours = write_commits(
-            git,
-            {i: format_temporary_commit(trees[tips[i]], commits[picks[i]].parents) for i in picks},
-        )
-        pairs = [(ours[index], commit) for index, commit in picks.items()]
-        new_trees = {}
-        for index, pair, merge in zip(picks, pairs, merge_commit_pairs(git, pairs), strict=True):
-            merge = merge or merge_commits(git, *pair)  # This raises with git's explanation.
-            if not merge.is_clean and resolve_conflict and (tree := resolve_conflict(*pair, merge)):
-                merge = TreeMerge(tree, True, [])
-            commit = picks[index]
-            was_empty = [trees[commit]] == [trees.get(p) for p in commits[commit].parents]
-            if not merge.is_clean:
-                conflicts[index] = list_conflict_paths(merge)
-                del tips[index]
-            elif was_empty or merge.tree != trees[tips[index]]:
-                new_trees[index] = merge.tree
-        copies = {i: (commits[picks[i]], tree, tips[i]) for i, tree in new_trees.items()}
-        if sign:
-            tips |= {i: _create_signed_copy(git, *copy, identity) for i, copy in copies.items()}
-        else:
-            tips |= write_commits(git, {i: _format_copy(*c, identity) for i, c in copies.items()})
-        trees |= {tips[index]: tree for index, tree in new_trees.items()}
-    return [RebaseResult(tips.get(index), conflicts.get(index, [])) for index in range(len(jobs))]
+    with _create_temporary_checkout(git, onto) as checkout:
+        # Git needs an index that matches HEAD. The sparse patterns apply to it from then on.
+        options = build_config_options(*_SETTINGS)
+        checkout.run(*options, "read-tree", "-mu", "HEAD")
+        args = (*options, "rebase", "--quiet", *_OPTIONS, "--onto", onto, upstream, tip)
+        if (result := checkout.run(*args, allowed_statuses=None)).status == 0:
+            return checkout.run("rev-parse", "HEAD").text, []
+        if not (entries := checkout.run("ls-files", "-z", "--unmerged").fields):
+            raise GitError(args, result.stderr)
+        return tip, sorted({entry.split("\t", 1)[1] for entry in entries})
 
 
-def read_commit_range(git: Git, tip: str, excluded: Sequence[str]) -> dict[str, list[str]]:
-    """Return the parents of each commit of `tip` that none of `excluded` has, oldest first."""
-    args = ("rev-list", "--topo-order", "--reverse", "--parents", tip, "--not", *excluded, "--")
-    return parse_parents(git.run(*args))
+def move_branch(
+    worktree: Worktree, new_tip: str, changes: Sequence[TreeDiffEntry], reflog_message: str
+) -> None:
+    """Move the worktree's branch and files from its `head` to `new_tip`, or change nothing."""
+    git, command = worktree.git, f"update HEAD {new_tip} {worktree.head}"
+    # The prepared transaction has verified the old tip and holds the ref's lock, so no commit can
+    # be made between the update of the files and that of the branch.
+    transaction = git.start("update-ref", "-m", reflog_message, "--stdin", detached=True)
+    with transaction.process as process:  # Closing its input aborts the transaction.
+        assert process.stdin
+        assert process.stdout
+        with suppress(BrokenPipeError):
+            os.write(process.stdin.fileno(), encode_lines(["start", command, "prepare"]))
+        if b"prepare: ok\n" in iter(process.stdout.readline, b""):
+            if read_head_branch(git) != worktree.branch:
+                raise ConcurrentChangeError("Its HEAD moved")
+            _update_files(worktree, new_tip, changes)
+            transaction.wait(b"commit\n")
+            return
+        stderr = transaction.wait(allowed_statuses=None).stderr
+    if read_head(git) != HeadState(worktree.branch, worktree.head):
+        raise ConcurrentChangeError("Its HEAD moved")
+    raise GitError(transaction.args, stderr)
 
 
-def list_unapplied_commits(git: Git, tip: str, onto: str) -> list[str]:
-    """Return the commits of `tip` for which `onto` has no commit with the same patch."""
-    return git.run("rev-list", "--cherry-pick", "--right-only", f"{onto}...{tip}", "--").lines
-
-
-def move_head(git: Git, commit: str, reflog_action: str) -> None:
-    """Move the branch and the files to `commit`, or raise if that would lose a tracked change."""
-    args = ("reset", "--quiet", "--keep", "--no-recurse-submodules", commit, "--")
-    env = {"GIT_REFLOG_ACTION": reflog_action}
-    if git.run(*args, env=env, allowed_statuses=None, detached=True).status:
-        # Git takes a file for modified if only its timestamps have changed.
+def _update_files(worktree: Worktree, new_tip: str, changes: Sequence[TreeDiffEntry]) -> None:
+    git, old_tip, start_time = worktree.git, worktree.head or "", time()
+    read_tree = ("read-tree", "-mu", "--no-recurse-submodules")
+    with tempfile.TemporaryDirectory(dir=worktree.git_directory) as directory:
+        # Git verifies all files before it replaces the first. A link keeps a save in between.
+        links = {}
+        for index, change in enumerate(changes):
+            with suppress(OSError):
+                link = Path(directory, str(index))
+                os.link(worktree.path / change.path, link, follow_symlinks=False)
+                links[change.path] = (link, link.lstat().st_mtime_ns)
         git.run("update-index", "-q", "--refresh", allowed_statuses=(0, 1))
-        git.run(*args, env=env, detached=True)
+        try:
+            git.run(*read_tree, old_tip, new_tip, env={"LC_ALL": "C"}, detached=True)
+        except GitError as error:
+            if re.search("not uptodate|would be (overwritten|removed)|would lose", error.stderr):
+                raise ConcurrentChangeError("A file was saved") from error
+            if "index.lock': File exists" not in error.stderr:  # The disk may be full.
+                start_time -= _TIMESTAMP_TOLERANCE_SECONDS
+                roll_back_fast_forward(worktree, old_tip, new_tip, start_time=start_time)
+            raise
+        saved = {p: link for p, (link, mtime) in links.items() if link.lstat().st_mtime_ns != mtime}
+        if saved:
+            git.run(*read_tree, new_tip, old_tip, allowed_statuses=None, detached=True)
+            for path, link in saved.items():
+                (worktree.path / path).parent.mkdir(parents=True, exist_ok=True)
+                link.replace(worktree.path / path)
+            raise ConcurrentChangeError("A file was saved")
 
 
-def _parse_commit(content: bytes) -> _Commit:
-    headers, _, message = content.partition(b"\n\n")
-    return _Commit(
-        [parent.decode() for parent in re.findall(rb"(?m)^parent (.*)", headers)],
-        re.findall(rb"(?m)^author (.*)", headers)[0],
-        re.sub(_REPLACED_HEADERS, b"", headers + b"\n"),
-        message,
-    )
-
-
-def _format_copy(commit: _Commit, tree: str, parent: str, identity: Mapping[str, str]) -> bytes:
-    committer = "{GIT_COMMITTER_NAME} <{GIT_COMMITTER_EMAIL}>".format_map(identity)
-    headers = (
-        f"tree {tree}\nparent {parent}\nauthor {os.fsdecode(commit.author)}\n"
-        f"committer {committer} {int(time.time())} {time.strftime('%z')}\n"
-    )
-    return os.fsencode(headers) + commit.other_headers + b"\n" + commit.message
-
-
-def _create_signed_copy(
-    git: Git, commit: _Commit, tree: str, parent: str, identity: Mapping[str, str]
-) -> str:
-    name, email, date = re.split(" ?<|> ", os.fsdecode(commit.author), maxsplit=2)
-    author = {"GIT_AUTHOR_NAME": name, "GIT_AUTHOR_EMAIL": email, "GIT_AUTHOR_DATE": f"@{date}"}
-    message = os.fsdecode(commit.message)
-    return create_commit(git, tree, [parent], message, identity={**identity, **author}, sign=True)
+@contextmanager
+def _create_temporary_checkout(git: Git, commit: str) -> Iterator[Git]:
+    """Yield a worktree without an index, detached at `commit`, that git does not list."""
+    common_directory = get_common_directory(git.git_directory)
+    query = ("config", "--get-regexp", r"^merge\..*\.driver$")  # It may be a tracked script.
+    needs_files = git.run(*query, allowed_statuses=(0, 1)).status == 0
+    # Its git directory is inside the repository's, so that `includeIf "gitdir:..."` applies.
+    with tempfile.TemporaryDirectory(prefix="wtt-rebase-", dir=common_directory) as directory:
+        checkout = Git(Path(directory), Path(directory, "files"))
+        Path(directory, "files").mkdir()
+        Path(directory, "info").mkdir()
+        Path(directory, "commondir").write_text("..\n")
+        Path(directory, "HEAD").write_text(f"{commit}\n")
+        Path(directory, "info/sparse-checkout").write_text(
+            "*\n" if needs_files else ".gitattributes\n"
+        )
+        if (common_directory / "reftable").exists():  # There, the file HEAD is only a marker.
+            Path(directory, "reftable").mkdir()
+            checkout.run("update-ref", "--no-deref", "HEAD", commit)
+        yield checkout

@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterable
 from enum import Enum, auto
+from itertools import takewhile
 from typing import NamedTuple
 
-from worktree_tools.fs import read_bytes_if_exists
+from worktree_tools.git.gitfile import get_common_directory
 from worktree_tools.git.refs import is_null_id, list_refs, parse_branch_ref, read_head_branch
 from worktree_tools.git.runner import Git
 from worktree_tools.git.worktrees import Worktree
@@ -18,6 +18,7 @@ class ReflogAction(Enum):
     REBASE_START = auto()
     REBASE_PICK = auto()
     REBASE_FINISH = auto()
+    REWRITE = auto()  # By `git history` or `git replay`.
     SWITCH = auto()
     RENAME = auto()
     RESET = auto()
@@ -33,13 +34,14 @@ class ReflogEntry(NamedTuple):
 # The `re` module compiles these on first use, which most hook invocations never reach.
 _PATTERNS = frozendict(
     {
-        ReflogAction.COMMIT: r"commit( \(\w+\))?:|(cherry-pick|revert|am):(?! fast-forward$)",
+        ReflogAction.COMMIT: (r"commit( \(\w+\))?:|(cherry-pick|revert|am):(?! fast-forward$)"),
         ReflogAction.MERGE_COMMIT: r"(merge|pull)[^:]*: Merge made by |[^:]* \(merge\):",
         ReflogAction.REBASE_START: r"[^:]* \(start\):",
         ReflogAction.REBASE_PICK: (
             r"[^:]* \((pick|reword|edit|squash|fixup|continue)\):(?! fast-forward$)"
         ),
         ReflogAction.REBASE_FINISH: r"[^:]* \(finish\):",
+        ReflogAction.REWRITE: r"(reword|fixup|split|drop): updating |replay --",
         ReflogAction.SWITCH: r"checkout: moving from (\S+) to ",
         ReflogAction.RENAME: r"Branch: renamed refs/heads/(\S+) to refs/heads/(\S+)",
         ReflogAction.RESET: r"(reset|branch):",
@@ -49,6 +51,7 @@ _COMMIT_CREATING_ACTIONS = (
     ReflogAction.COMMIT,
     ReflogAction.MERGE_COMMIT,
     ReflogAction.REBASE_PICK,
+    ReflogAction.REWRITE,
 )
 _WALK_REFLOGS = ("log", "--walk-reflogs", "--no-show-signature", "--ignore-missing")
 
@@ -71,14 +74,19 @@ def parse_rename(message: str) -> tuple[str, str] | None:
 
 
 def read_head_reflog(git: Git) -> list[ReflogEntry]:
-    """Return the entries of HEAD's reflog, newest first."""
+    return read_reflog(git, "HEAD")
+
+
+def read_reflog(git: Git, ref: str) -> list[ReflogEntry]:
+    """Return the entries of `ref`, newest first. A branch needs the common directory's `git`."""
     if (git.git_directory / "reftable").exists():
-        lines = git.run(*_WALK_REFLOGS, "--format=%H %gs", "HEAD", "--").lines
+        lines = git.run(*_WALK_REFLOGS, "--format=%H %gs", ref, "--", allowed_statuses=None).lines
         rows = [line.split(" ", 1) for line in lines]
         old_ids = [*(row[0] for row in rows[1:]), None]
         return [ReflogEntry(old_id, *row) for old_id, row in zip(old_ids, rows, strict=False)]
     # Reading the file saves one process for each worktree.
-    content = os.fsdecode(read_bytes_if_exists(git.git_directory / "logs" / "HEAD") or b"")
+    path = git.git_directory / "logs" / ref
+    content = os.fsdecode(path.read_bytes() if os.path.isfile(path) else b"")
     return [
         ReflogEntry(words[0], words[1], line.partition("\t")[2])
         for line in reversed(content.split("\n"))
@@ -87,20 +95,7 @@ def read_head_reflog(git: Git) -> list[ReflogEntry]:
 
 
 def list_branch_reflog_commits(git: Git, branch: str) -> list[str]:
-    return git.run("rev-list", "--walk-reflogs", f"refs/heads/{branch}", "--").lines
-
-
-def is_commit_created_locally(git: Git, commit: str, worktrees: Iterable[Worktree]) -> bool:
-    """Return whether a reflog shows that `commit` was created here, and not merely checked out."""
-    heads = [
-        "main-worktree/HEAD" if tree.is_main else f"worktrees/{tree.git_directory.name}/HEAD"
-        for tree in worktrees
-        if tree.head
-    ]
-    args = (*_WALK_REFLOGS, "--format=%H %gs", "--branches", *heads, "--")
-    log = git.run(*args, allowed_statuses=None).text
-    messages = re.findall(f"^{re.escape(commit)} (.*)", log, re.MULTILINE)
-    return any(is_commit_creation(commit, message) for message in messages)
+    return [entry.new_id for entry in read_reflog(git, f"refs/heads/{branch}")]
 
 
 def is_commit_creation(commit: str, message: str) -> bool:
@@ -130,3 +125,51 @@ def read_last_switch(git: Git, old_commit: str) -> tuple[str | None, str | None]
     if new_branch in candidates:
         return new_branch, new_branch
     return (candidates[0] if len(candidates) == 1 else None), new_branch
+
+
+def list_local_commits(worktree: Worktree, recorded_tip: str | None) -> list[str]:
+    """Return the known commits that were made on the worktree's branch, oldest first.
+
+    The reflog is followed backwards from HEAD. `recorded_tip` is known to be local work.
+    """
+    reflog, branch, tip = (
+        read_head_reflog(Git(worktree.git_directory)),
+        worktree.branch,
+        worktree.head,
+    )
+    if branch and reflog and reflog[0].new_id != tip:  # Another worktree may have rewritten it.
+        entries = read_reflog(
+            Git(get_common_directory(worktree.git_directory)), f"refs/heads/{branch}"
+        )
+        reflog[:0] = takewhile(lambda e: classify_entry(e.message) is ReflogAction.REWRITE, entries)
+    commits: list[str] = []
+    has_local_work = tip == recorded_tip
+    expected_id, current_branch = tip, branch
+    has_jumped = is_before_rebase = False
+    for index, (old_id, new_id, message) in enumerate(reflog):
+        if (action := classify_entry(message)) is ReflogAction.REWRITE:
+            # Dropping the last commit returns to an earlier one, as a reset does.
+            is_return = any(new_id == entry.new_id for entry in reflog[index + 1 :])
+            action = ReflogAction.RESET if is_return else ReflogAction.REBASE_PICK
+        is_other_branch = branch and current_branch and current_branch != branch
+        if action is ReflogAction.RENAME and (rename := parse_rename(message)):
+            old_name, new_name = rename
+            branch, current_branch = (
+                old_name if name == new_name else name for name in (branch, current_branch)
+            )
+        elif action is ReflogAction.SWITCH:
+            current_branch = parse_switch_source(message)
+            has_jumped |= old_id != new_id
+        elif new_id != expected_id or old_id == new_id or is_other_branch:
+            continue
+        elif action is ReflogAction.RESET:
+            has_jumped = True
+        # Before a jump, the start of a rebase only passed through the target's commit.
+        elif not (has_jumped and action is ReflogAction.REBASE_START):
+            if action in (ReflogAction.COMMIT, ReflogAction.REBASE_PICK) and not is_before_rebase:
+                commits.append(new_id)
+            is_before_rebase |= bool(commits) and action is ReflogAction.REBASE_START
+            has_local_work |= action is ReflogAction.COMMIT
+            has_local_work |= recorded_tip is not None and old_id == recorded_tip
+            expected_id, has_jumped = old_id, False
+    return (commits[::-1] or [tip]) if has_local_work and tip else []

@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterable
 
 from worktree_tools.errors import ErrorCode, WttError
-from worktree_tools.git.config import read_config_value, read_config_values, set_config_value
+from worktree_tools.git.config import read_config_values, set_config_value
 from worktree_tools.git.refs import delete_ref, list_refs, resolve_commit, update_ref
 from worktree_tools.git.runner import Git
 
 _PULL_REQUEST_REFS = ("refs/pull/{}/head", "refs/merge-requests/{}/head")
-# Users commonly fetch pull requests to these names, which are not branches of the remote.
-_PULL_REQUEST_TRACKING_PATTERN = r"(pr|pull|mr|merge-requests)/\d+(/\w+)?"
 # With these options a fetch updates only the refs that its refspecs name.
 FETCH_ARGS = ("fetch", "--quiet", "--no-tags", "--no-write-fetch-head", "--refmap=")
+_MAX_PULL_REQUEST_COUNT = 20
+_LOOKUP_TIMEOUT_SECONDS = 15
 
 
 def list_remotes(git: Git) -> list[str]:
@@ -24,21 +24,6 @@ def find_remote_tracking_ref(refs: Iterable[str], name: str, preferred_remote: s
     refs = (ref for ref in refs if ref.startswith("refs/remotes/") and ref.count("/") > 2)
     matches = [ref for ref in refs if name in (ref.split("/", 3)[-1], ref.split("/", 2)[-1])]
     return min(matches, key=lambda ref: ref.split("/")[2] != preferred_remote, default=None)
-
-
-def is_commit_on_remote_branch(git: Git, commit: str, remote: str) -> bool:
-    """Return whether a branch of `remote` contains `commit`. Pull request refs do not count."""
-    prefix = f"refs/remotes/{remote}/"
-    non_branch_prefixes = tuple(
-        refspec.partition(":")[2].partition("*")[0]
-        for refspec in read_config_values(git, f"remote.{remote}.fetch")
-        if ":" in refspec and re.match(r"\+?refs/", refspec) and "refs/heads/" not in refspec
-    )
-    return any(
-        not ref.startswith(non_branch_prefixes)
-        and not re.fullmatch(_PULL_REQUEST_TRACKING_PATTERN, ref.removeprefix(prefix))
-        for ref in list_refs(git, "%(refname)", "--contains", commit, prefix)
-    )
 
 
 def fetch_remote(git: Git, remote: str, target: str, *, timeout: float | None = None) -> None:
@@ -70,6 +55,28 @@ def fetch_pull_request(git: Git, remote: str, number: int, temporary_ref: str) -
     )
 
 
+def fetch_candidate_heads(git: Git, remote: str, messages: Iterable[str]) -> list[str]:
+    """Fetch the heads of the requests that `messages` mention, or else of the newest requests.
+
+    No ref is created. Git runs without a terminal, so that it cannot prompt inside a hook.
+    """
+
+    def run_remote_command(*args: str) -> list[str]:
+        env = {"GIT_TERMINAL_PROMPT": "0"}
+        return git.run(*args, env=env, timeout=_LOOKUP_TIMEOUT_SECONDS, detached=True).lines
+
+    patterns = [template.format("*") for template in _PULL_REQUEST_REFS]
+    heads = {}
+    for line in run_remote_command("ls-remote", "--", remote, *patterns):
+        if match := re.fullmatch(r"(\w+)\t(refs/[\w-]+/(\d+)/head)", line):
+            heads[int(match[3])] = (match[1], match[2])
+    mentioned = {int(number) for text in messages for number in re.findall(r"[#!](\d{1,9})", text)}
+    numbers = sorted(mentioned & heads.keys() or heads, reverse=True)[:_MAX_PULL_REQUEST_COUNT]
+    if refs := [heads[number][1] for number in numbers]:
+        run_remote_command(*FETCH_ARGS, "--no-recurse-submodules", "--", remote, *refs)
+    return [heads[number][0] for number in numbers]
+
+
 def get_push_destination(git: Git, branch: str) -> tuple[str, str]:
     """Return the remote and the ref of the upstream, or the same branch name on `origin`."""
     ref = f"refs/heads/{branch}"
@@ -78,8 +85,9 @@ def get_push_destination(git: Git, branch: str) -> tuple[str, str]:
     return ("origin", ref) if remote in ("", ".") else (remote, remote_ref)
 
 
-def push_commit(git: Git, remote: str, commit: str, ref: str, *, timeout: float | None) -> None:
-    git.run("push", "--quiet", "--", remote, f"{commit}:{ref}", timeout=timeout)
+def push_commit(git: Git, remote: str, commit: str, ref: str, *, timeout: float | None) -> str:
+    """Push without force, and return the server's messages."""
+    return git.run("push", "--quiet", "--", remote, f"{commit}:{ref}", timeout=timeout).stderr
 
 
 def get_push_remote(git: Git, branch: str) -> str | None:
@@ -88,20 +96,21 @@ def get_push_remote(git: Git, branch: str) -> str | None:
     return None if remote in ("", ".") else remote
 
 
-def get_remote_url(git: Git, remote: str) -> str | None:
-    return read_config_value(git, f"remote.{remote}.url")
+def list_remote_urls(git: Git, remote: str, *, for_push: bool) -> list[str]:
+    """Return the URL that git uses, then those configured before any `insteadOf` rule."""
+    args = ("remote", "get-url", "--push" if for_push else "--no-push", "--", remote)
+    urls = git.run(*args, allowed_statuses=None).lines
+    push_urls = read_config_values(git, f"remote.{remote}.pushurl") if for_push else []
+    return urls + (push_urls or read_config_values(git, f"remote.{remote}.url"))
 
 
-def push_branch_commit(git: Git, remote: str, commit: str, branch: str, *, timeout: float) -> str:
-    """Push `commit` as `branch` without force, track it, and return the server's messages."""
-    ref = f"refs/heads/{branch}"
-    result = git.run("push", "--quiet", "--", remote, f"{commit}:{ref}", timeout=timeout)
+def track_pushed_branch(git: Git, remote: str, commit: str, branch: str) -> None:
+    """Make the branch of the same name on `remote`, which is at `commit`, the upstream."""
     # A single-branch clone has no refspec that tracks the new branch. It gets a pattern, because
     # an exact refspec makes every fetch fail after the branch is deleted.
-    tracking_ref = f"refs/remotes/{remote}/{branch}"
+    ref, tracking_ref = f"refs/heads/{branch}", f"refs/remotes/{remote}/{branch}"
     if resolve_commit(git, tracking_ref) is None:
-        set_config_value(git, f"remote.{remote}.fetch", f"+{ref}*:{tracking_ref}*", append=True)
         update_ref(git, tracking_ref, commit)
+        set_config_value(git, f"remote.{remote}.fetch", f"+{ref}*:{tracking_ref}*", append=True)
     set_config_value(git, f"branch.{branch}.remote", remote)
     set_config_value(git, f"branch.{branch}.merge", ref)
-    return result.stderr

@@ -5,17 +5,12 @@ side changes. No index, ref or object of the repository is written.
 """
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from worktree_tools.git.status import StatusEntry
 from worktree_tools.git.worktrees import Worktree
-from worktree_tools.hashing import hash_values
-from worktree_tools.parallel.fingerprints import (
-    FingerprintCache,
-    read_stat_signatures,
-)
 from worktree_tools.parallel.participants import (
-    ChangeSet,
     Participant,
     has_shared_fork_point,
     list_participants,
@@ -24,8 +19,11 @@ from worktree_tools.parallel.participants import (
 from worktree_tools.parallel.results import Conflict, ConflictKind
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage import records
+from worktree_tools.storage.cache import FingerprintCache
 lazy from worktree_tools.parallel.trial_merges import Pair, compare_pairs
 
+# The pairs that are merged before results are saved, and at most for one `wtt list`.
+_BATCH_PAIR_COUNT = 400
 _CONFLICTS_CODEC = records.define_sequence(
     records.define_record(
         Conflict,
@@ -51,21 +49,49 @@ def find_all_conflicts(
         if worktree in (None, first.worktree, second.worktree)
         and (_may_interact(snapshot, first, second) or _may_inherit(snapshot, first, second))
     ]
-    return _compare_with_cache(snapshot, pairs, allow_fetch=True)
+    return _combine_results(snapshot, _compare_with_cache(snapshot, pairs, is_complete=True))
 
 
-def find_sibling_conflicts(
+class ConflictSummary(NamedTuple):
+    has_base_conflicts: bool | None = False  # Of its commits. None if git cannot determine it.
+    siblings: Sequence[str] = ()  # The worktrees whose own changes conflict with its own.
+    is_complete: bool = True  # False if it has not been compared with every sibling.
+
+
+def summarize_conflicts(
     snapshot: RepositorySnapshot, known_statuses: Mapping[Worktree, Sequence[StatusEntry]]
-) -> list[Conflict]:
-    """Return the conflicts between the worktrees' own changes."""
-    participants = [p for p in list_participants(snapshot) if p.worktree]
+) -> dict[Worktree, ConflictSummary]:
+    """Summarize each worktree's conflicts, with a bounded number of new trial merges."""
+    participants = list_participants(snapshot)
     load_statuses(participants, known_statuses)
-    active_participants = [p for p in participants if p.change_set.paths]
-    pairs = [
-        p for p in itertools.combinations(active_participants, 2) if _may_interact(snapshot, *p)
-    ]
-    conflicts = _compare_with_cache(snapshot, pairs, allow_fetch=False)
-    return [c for c in conflicts if c.kind is ConflictKind.CONFLICT and not c.is_inherited]
+    worktrees = {p: p.worktree for p in participants if p.worktree and p.change_set.paths}
+    # These have no worktree, so that only commits are compared.
+    branches = {p.name: Participant(p.name, p.commit, p.fork_point) for p in participants}
+    base_pairs = {}
+    for own in worktrees:
+        if own.fork_point.own_commits and own.fork_point.behind_count:
+            branches[own.name].base_commit = own.base_commit
+            base_name = own.fork_point.base_branch or snapshot.target
+            base_pairs[own] = (branches[own.name], branches[base_name])
+    pairs = [p for p in itertools.combinations(worktrees, 2) if _may_interact(snapshot, *p)]
+    results = _compare_with_cache(snapshot, [*base_pairs.values(), *pairs], is_complete=False)
+    siblings: dict[Participant, list[str]] = {own: [] for own in worktrees}
+    for first, second in filter(results.get, pairs):
+        conflicts = results[first, second]
+        if any(c.kind is ConflictKind.CONFLICT and not c.is_inherited for c in conflicts):
+            siblings[first].append(second.name)
+            siblings[second].append(first.name)
+    incomplete = {*pair for pair in pairs if pair not in results}
+    summaries = {}
+    for own, worktree in worktrees.items():
+        base_conflicts = results.get(base_pairs[own]) if own in base_pairs else ()
+        has_conflicts = any(c.kind is ConflictKind.CONFLICT for c in base_conflicts or ())
+        summaries[worktree] = ConflictSummary(
+            None if base_conflicts is None else has_conflicts,
+            sorted(siblings[own]),
+            own not in incomplete,
+        )
+    return summaries
 
 
 def find_worktree_conflicts(snapshot: RepositorySnapshot, worktree: Worktree) -> list[Conflict]:
@@ -75,52 +101,26 @@ def find_worktree_conflicts(snapshot: RepositorySnapshot, worktree: Worktree) ->
     load_statuses([own] if own else [])
     if own is None or not own.change_set.paths:
         return []
-    _load_relevant_statuses(snapshot, own, [p for p in participants if p is not own])
+    load_statuses(p for p in participants if p is not own)
     pairs = [
         pair
         for pair in itertools.combinations(participants, 2)
         if own in pair and _may_interact(snapshot, *pair)
     ]
+    results = _compare_with_cache(snapshot, pairs, is_complete=False)
     return [
         conflict._replace(branches=sorted(conflict.branches, key=lambda name: name != own.name))
-        for conflict in _compare_with_cache(snapshot, pairs, allow_fetch=False)
+        for conflict in _combine_results(snapshot, results)
         if not conflict.is_inherited
     ]
-
-
-def _load_relevant_statuses(
-    snapshot: RepositorySnapshot, own: Participant, siblings: Iterable[Participant]
-) -> None:
-    """Skip each sibling that had not changed the paths of `own`, if those look the same there."""
-    cache = FingerprintCache(snapshot.database, "unaffected-siblings", records.BOOLEAN)
-    paths = sorted(own.change_set.paths | own.change_set.directories)
-    own_changes = (own.commit, own.status)
-    fingerprints = {}
-    for sibling in siblings:
-        if sibling.worktree:
-            signatures = read_stat_signatures(sibling.worktree.path, paths)
-            fingerprint = hash_values(own_changes, paths, sibling.commit, signatures)
-            is_committed = own.change_set.may_interact_with(
-                ChangeSet(sibling.history.changes.items())
-            )
-            if is_committed or not cache.get((own.name, sibling.name), fingerprint):
-                fingerprints[sibling] = fingerprint
-    load_statuses(fingerprints)
-    cache.put_all(
-        {
-            (own.name, sibling.name): (fingerprint, True)
-            for sibling, fingerprint in fingerprints.items()
-            if sibling.is_scannable and not own.change_set.may_interact_with(sibling.change_set)
-        }
-    )
 
 
 def _may_interact(snapshot: RepositorySnapshot, first: Participant, second: Participant) -> bool:
     """Return whether the own changes of a pair need a trial merge. Worktrees come first."""
     if second.worktree:
         return first.change_set.may_interact_with(second.change_set)
-    is_base = second.name in (snapshot.target, first.history.base_branch)
-    has_moved = second.commit != first.history.fork_point and first.name != second.name
+    is_base = second.name in (snapshot.target, first.fork_point.base_branch)
+    has_moved = second.commit != first.fork_point.commit and first.name != second.name
     return bool(first.worktree and is_base and has_moved and first.change_set.paths)
 
 
@@ -133,22 +133,35 @@ def _may_inherit(snapshot: RepositorySnapshot, first: Participant, second: Parti
 
 
 def _compare_with_cache(
-    snapshot: RepositorySnapshot, pairs: Sequence[Pair], *, allow_fetch: bool
+    snapshot: RepositorySnapshot, pairs: Sequence[Pair], *, is_complete: bool
+) -> dict[Pair, Sequence[Conflict]]:
+    """Without `is_complete`, merge only one batch, and download nothing for a partial clone."""
+    cache = FingerprintCache(snapshot.database, "conflicts", _CONFLICTS_CODEC)
+    subjects = {
+        (a, b): f"{a.name} {bool(a.worktree)} {b.name} {bool(b.worktree)}" for a, b in pairs
+    }
+    fingerprints = {subjects[a, b]: a.fingerprint + b.fingerprint for a, b in pairs}
+    results = cache.get_all(fingerprints)
+    uncached_pairs = [pair for pair in pairs if subjects[pair] not in results]
+    for batch in itertools.batched(uncached_pairs, _BATCH_PAIR_COUNT, strict=False):
+        computed = compare_pairs(snapshot.source_git, batch, allow_fetch=is_complete)
+        new_results = {subjects[pair]: conflicts for pair, conflicts in computed.items()}
+        cache.put_all(fingerprints, new_results)
+        results |= new_results
+        if not is_complete:
+            break
+    return {pair: results[subjects[pair]] for pair in pairs if subjects[pair] in results}
+
+
+def _combine_results(
+    snapshot: RepositorySnapshot, results: Mapping[Pair, Sequence[Conflict]]
 ) -> list[Conflict]:
-    cache = FingerprintCache(snapshot.database, "pair-conflicts", _CONFLICTS_CODEC)
-    subjects = {(a, b): (a.name, b.name, bool(b.worktree)) for a, b in pairs}
-    fingerprints = {(a, b): hash_values(a.fingerprint, b.fingerprint) for a, b in pairs}
-    results = {pair: cache.get(subjects[pair], fingerprints[pair]) for pair in pairs}
-    if uncached_pairs := [pair for pair, conflicts in results.items() if conflicts is None]:
-        computed = compare_pairs(snapshot.source_git, uncached_pairs, allow_fetch=allow_fetch)
-        cache.put_all({subjects[p]: (fingerprints[p], computed[p]) for p in computed})
-        results.update(computed)
     # The target and its worktree have one name. The former comes later, and replaces the latter.
     conflicts: dict[tuple[str, ...], Conflict] = {}
     for (first, second), pair_conflicts in results.items():
         is_with_target = second.name == snapshot.target and not second.worktree
         names = sorted((first.name, second.name), key=lambda name: (name == snapshot.target, name))
-        for conflict in pair_conflicts or ():
+        for conflict in pair_conflicts:
             key = (*names, conflict.path)
             if key not in conflicts or conflict.kind is ConflictKind.CONFLICT:
                 conflicts[key] = conflict._replace(branches=names, is_with_target=is_with_target)

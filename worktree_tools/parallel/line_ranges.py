@@ -1,9 +1,18 @@
 """Find the lines of a file that two sides have changed. pygit2 needs no repository for this."""
 
+import os
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
-import pygit2
+# Importing pygit2 raises unless OpenSSL finds a location for CA certificates. None is read here.
+_user_directory, os.environ["SSL_CERT_DIR"] = os.environ.get("SSL_CERT_DIR"), os.sep
+try:
+    import pygit2
+finally:
+    del os.environ["SSL_CERT_DIR"]
+    if _user_directory is not None:
+        os.environ["SSL_CERT_DIR"] = _user_directory
 
 type LineRange = tuple[int, int]  # The first and the last line, counted from 1.
 
@@ -31,6 +40,7 @@ def find_changed_lines(
     return _join_ranges((max(1, min(hunk.start + 1, hunk.end)), max(1, hunk.end)) for hunk in hunks)
 
 
+@lru_cache(maxsize=16)
 def _compute_hunks(old: bytes, new: bytes) -> set[_Hunk]:
     hunks, new_lines = set(), new.split(b"\n")
     for hunk in pygit2.Patch.create_from(old, new, context_lines=0).hunks:

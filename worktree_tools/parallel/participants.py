@@ -1,18 +1,25 @@
 """The worktrees and branches that conflict detection compares, with the paths that they change."""
 
+import os
+import re
+import time
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
+from worktree_tools.cleanup.fork_points import ForkPoint, get_fork_points
 from worktree_tools.errors import WttError
+from worktree_tools.filetree.signature import pack_stable_signature
+from worktree_tools.git.patches import DiffSpec, convert_to_diff_entries, read_changed_files
 from worktree_tools.git.pending_statuses import PendingStatuses
 from worktree_tools.git.status import StatusEntry, read_status
 from worktree_tools.git.worktrees import Worktree, get_effective_branch, get_operation_in_progress
 from worktree_tools.hashing import hash_values
-from worktree_tools.parallel.fingerprints import read_stat_signatures
-from worktree_tools.parallel.history import BranchHistory, read_histories
 from worktree_tools.relative_paths import list_parent_paths
 from worktree_tools.repository import RepositorySnapshot
 lazy from worktree_tools.provision.changes import build_user_file_filter
+
+_MIGRATION_DIRECTORY = r"(.*?/)??(migrations?|migrate|alembic/versions|drizzle)(?=/)"
 
 
 class ChangeSet:
@@ -21,24 +28,27 @@ class ChangeSet:
     def __init__(self, changes: Iterable[tuple[str, str]]) -> None:
         self.paths: set[str] = set()
         self.directories: set[str] = set()
-        self._growing_directories: set[str] = set()
-        self._shrinking_directories: set[str] = set()
+        self.migration_directories: set[str] = set()  # Those to which it adds a file.
+        self._directories_with_additions: set[str] = set()
+        self._directories_with_deletions: set[str] = set()
         for path, code in changes:
-            self.paths.add(path := path.removesuffix("/"))
-            parents = list_parent_paths(path)
+            self.paths.add(path.removesuffix("/"))
+            parents = list_parent_paths(path.removesuffix("/"))
             self.directories.update(parents)
             if "A" in code or "?" in code:
-                self._growing_directories.update(parents)
+                self._directories_with_additions.update(parents)
+                if match := re.match(_MIGRATION_DIRECTORY, path, re.IGNORECASE):
+                    self.migration_directories.add(match[0])
             if "D" in code:
-                self._shrinking_directories.update(parents)
+                self._directories_with_deletions.update(parents)
 
     def may_interact_with(self, other: ChangeSet) -> bool:
         """Return False if the sets cannot conflict when both are relative to the merge base."""
-        return any(
+        return not self.migration_directories.isdisjoint(other.migration_directories) or any(
             not first.paths.isdisjoint(second.paths)
             or not first.paths.isdisjoint(second.directories)
             # One may have renamed a directory to which the other adds a file.
-            or not first._growing_directories.isdisjoint(second._shrinking_directories)
+            or not first._directories_with_additions.isdisjoint(second._directories_with_deletions)
             for first, second in ((self, other), (other, self))
         )
 
@@ -47,10 +57,14 @@ class Participant:
     """A worktree with its uncommitted changes, or without `worktree` only a branch."""
 
     def __init__(
-        self, name: str, commit: str, history: BranchHistory, worktree: Worktree | None = None
+        self, name: str, commit: str, fork_point: ForkPoint, worktree: Worktree | None = None
     ) -> None:
-        self.name, self.commit, self.history, self.worktree = name, commit, history, worktree
-        self.status: Sequence[StatusEntry] = ()  # Set before any cached property is read.
+        self.name, self.commit, self.fork_point, self.worktree = name, commit, fork_point, worktree
+        # These are set before any cached property is read.
+        self.changes: Mapping[str, str] = {}  # A, D or M for each path of its own commits.
+        self.status: Sequence[StatusEntry] = ()
+        self.is_independent = False  # It forks from the target, and shares no own commit.
+        self.base_commit: str | None = None  # The tip of the branch that it is stacked on.
 
     @property
     def is_scannable(self) -> bool:
@@ -63,7 +77,7 @@ class Participant:
     @cached_property
     def change_set(self) -> ChangeSet:
         uncommitted_changes = ((path, code) for code, path in self.status)
-        return ChangeSet([*self.history.changes.items(), *uncommitted_changes])
+        return ChangeSet([*self.changes.items(), *uncommitted_changes])
 
     @cached_property
     def uncommitted_files(self) -> list[StatusEntry]:
@@ -81,7 +95,12 @@ class Participant:
 
     @cached_property
     def changed_files(self) -> set[str]:
-        return {*self.history.changes, *(entry.path for entry in self.uncommitted_files)}
+        return {*self.changes, *(entry.path for entry in self.uncommitted_files)}
+
+    @cached_property
+    def migration_directories(self) -> set[str]:
+        files = ((path, code) for code, path in self.uncommitted_files)
+        return ChangeSet([*self.changes.items(), *files]).migration_directories
 
     def has_changed_path(self, path: str) -> bool:
         """Return whether its own changes include the file or the directory `path`."""
@@ -89,20 +108,23 @@ class Participant:
 
     @cached_property
     def fingerprint(self) -> str:
-        paths = [entry.path for entry in self.uncommitted_files]
-        signatures = read_stat_signatures(self.worktree.path, paths) if self.worktree else []
-        history = (self.history.fork_point, *self.history.absorbed_commits)
-        return hash_values(self.commit, history, self.uncommitted_files, signatures)
+        root, files = self.worktree and self.worktree.path, self.uncommitted_files
+        signatures = [_read_stat_signature(f"{root}/{entry.path}") for entry in files]
+        fork_point = self.fork_point._replace(own_commits=(), behind_count=0)
+        return hash_values(self.commit, fork_point, self.base_commit, files, signatures)
 
 
 def has_shared_fork_point(first: Participant, second: Participant) -> bool:
     """Return whether the fork point of both is certain to be their only merge base."""
-    ours, theirs = first.history, second.history
-    return ours.is_independent and theirs.is_independent and ours.fork_point == theirs.fork_point
+    is_equal = first.fork_point.commit == second.fork_point.commit
+    return is_equal and first.is_independent and second.is_independent
 
 
 def list_participants(snapshot: RepositorySnapshot) -> list[Participant]:
-    """Return the worktrees, then the target and the stack bases that have no worktree."""
+    """Return the worktrees, then the target and the stack bases that have no worktree.
+
+    A worktree whose history is unrelated to the target's is omitted.
+    """
     if not (target_commit := snapshot.latest_target_commit):
         return []
     worktrees, tips = {}, {}
@@ -111,17 +133,27 @@ def list_participants(snapshot: RepositorySnapshot) -> list[Participant]:
         if tip := branch.tip if branch and not worktree.branch else worktree.head:
             name = branch.name if branch else worktree.name
             worktrees[name], tips[name] = worktree, tip
-    histories = read_histories(snapshot, tips, target_commit)
-    participants = []
-    for name, worktree in worktrees.items():
-        if name == snapshot.target:  # Only its uncommitted changes are its own.
-            history = histories[name]._replace(fork_point=tips[name])
-            participants.append(Participant(name, tips[name], history, worktree))
-        elif name in histories:
-            participants.append(Participant(name, tips[name], histories[name], worktree))
-    participants.append(Participant(snapshot.target, target_commit, histories[snapshot.target]))
-    for name in sorted(histories.keys() - {*worktrees, snapshot.target}):
-        participants.append(Participant(name, snapshot.branches[name].tip, histories[name]))
+    fork_points = get_fork_points(snapshot, tips)
+    participants = [
+        Participant(name, tips[name], fork_points[name], worktree)
+        for name, worktree in worktrees.items()
+        if fork_points[name].commit
+    ]
+    participants.append(Participant(snapshot.target, target_commit, ForkPoint(target_commit)))
+    base_names = set(filter(None, (fork_point.base_branch for fork_point in fork_points.values())))
+    for name in sorted(base_names - worktrees.keys()):
+        tip = snapshot.branches[name].tip
+        participants.append(Participant(name, tip, ForkPoint(tip, excluded_commit=tip)))
+    specs = {p: DiffSpec(p.commit, p.fork_point.commit) for p in participants}
+    files = read_changed_files(snapshot.git, (s for s in specs.values() if s.commit != s.base))
+    branch_counts = Counter(commit for p in participants for commit in p.fork_point.own_commits)
+    for participant, spec in specs.items():
+        fork_point, entries = participant.fork_point, convert_to_diff_entries(files.get(spec, {}))
+        participant.changes = {entry.path: entry.code for entry in entries}
+        is_shared = any(branch_counts[commit] > 1 for commit in fork_point.own_commits)
+        participant.is_independent = not (is_shared or fork_point.excluded_commit)
+        if fork_point.base_branch:
+            participant.base_commit = snapshot.branches[fork_point.base_branch].tip
     return participants
 
 
@@ -136,3 +168,12 @@ def load_statuses(
         status = known_statuses[worktree] if worktree in known_statuses else statuses[worktree]
         if not isinstance(status, WttError):  # One damaged worktree must not hide other conflicts.
             participant.status = status
+
+
+def _read_stat_signature(path: str) -> bytes | None:
+    """Return a value that changes when `path` is written, created or deleted."""
+    read_time_ns = time.time_ns()
+    try:
+        return pack_stable_signature(os.lstat(path), read_time_ns)
+    except OSError:
+        return None

@@ -1,23 +1,26 @@
 """Push a branch whose merge with the remote's target passes the checks."""
 
-import re
 from contextlib import suppress
 from enum import StrEnum
 from typing import NamedTuple
 
+from worktree_tools.cleanup.fork_points import ForkPoint, get_fork_point, require_known_fork_point
+from worktree_tools.config.settings import Workflow
 from worktree_tools.errors import ErrorCode, ParseError, WttError
-from worktree_tools.git.graph import list_commit_messages
+from worktree_tools.git.graph import list_commit_messages, read_unpushed_commits
+from worktree_tools.git.refs import find_merge_base
 from worktree_tools.git.remotes import (
     fetch_remote,
     get_push_remote,
-    get_remote_url,
+    list_remote_urls,
     list_remotes,
-    push_branch_commit,
+    push_commit,
+    track_pushed_branch,
 )
 from worktree_tools.git.runner import GitError
 from worktree_tools.merge.check import check_branch
 from worktree_tools.merge.refusals import build_refusal
-from worktree_tools.merge.stack_bases import get_stack_base
+from worktree_tools.merge.results import MergeReason
 from worktree_tools.parallel.forge import (
     Forge,
     PullRequest,
@@ -76,44 +79,43 @@ def push_branch(
     if branch == snapshot.target:
         message = f"{branch} is the target, and only other branches are pushed for review."
         raise WttError(ErrorCode.NOT_APPLICABLE, message, "Name another branch, or run `git push`.")
-    forge = Forge(snapshot) if open_pull_request else None
+    remote = get_push_remote(snapshot.git, branch) or snapshot.remote
+    forge = Forge(snapshot, remote) if open_pull_request else None
     snapshot = fetch_updates(snapshot, progress)
-    if not snapshot.target_tips:
-        message = f"The target branch, {snapshot.target}, does not exist."
-        raise WttError(ErrorCode.NO_TARGET, message, "Set `merge.target` in the config.")
-    remote, commit = (
-        get_push_remote(snapshot.git, branch) or snapshot.remote,
-        snapshot.branches[branch].tip,
-    )
-    draft = _draft_pull_request(snapshot, branch, remote, forge) if forge else None
+    commit = snapshot.branches[branch].tip
+    fork_point = get_fork_point(snapshot, branch, commit)
+    draft = _draft_pull_request(snapshot, branch, fork_point, forge) if forge else None
     has_upstream = snapshot.target_upstream in snapshot.branch_tips
     base_name = snapshot.target_upstream.split("/", 2)[2] if has_upstream else snapshot.target
     base_commit = snapshot.target_tips[-1]
     result = PushResult(branch, remote, commit, False, None, "")
     try:
+        _require_publishable_history(snapshot, branch, fork_point, progress)
         check_branch(snapshot, branch, base_commit, base_name=base_name, progress=progress)
     except WttError as error:
         reason = build_refusal(branch, error).reason
         return result._replace(reason=reason, message=f"Not pushed: {error}")
     worktree = snapshot.find_worktree_on_branch(branch)
     # The pre-push hook runs in the branch's worktree, but a relative URL does not work there.
-    is_url_relative = (get_remote_url(snapshot.git, remote) or "").startswith(".")
+    is_url_relative = "".join(list_remote_urls(snapshot.git, remote, for_push=True)).startswith(".")
     is_usable = worktree and not worktree.is_missing and not is_url_relative
     git = worktree.git if worktree and is_usable else snapshot.source_git
     try:
-        output = push_branch_commit(
-            git, remote, commit, branch, timeout=snapshot.config.timeout_seconds
-        )
+        timeout = snapshot.config.timeout_seconds
+        output = push_commit(git, remote, commit, f"refs/heads/{branch}", timeout=timeout)
     except GitError as error:
         message = f"The checks passed, but the push of {branch} failed:\n{error.stderr}"
         return result._replace(reason=PushReason.PUSH_FAILED, message=message)
     result = result._replace(pushed=True, message=f"Pushed {branch} to {remote}.")
+    try:
+        track_pushed_branch(git, remote, commit, branch)
+    except GitError as error:  # An agent's sandbox protects git's config.
+        progress.report_message(f"The upstream of {branch} was not set: {error.stderr}")
     if forge is None or draft is None:
         progress.report_message(output)
         return result
     try:
-        request = _find_open_request(forge, branch, is_fork=remote != snapshot.remote)
-        request = request or forge.create_pull_request(draft)
+        request = _find_open_request(forge, branch) or forge.create_pull_request(draft)
     except WttError as error:
         message = f"{result.message} No pull request was opened.\n{error}"
         return result._replace(reason=PushReason.PULL_REQUEST_FAILED, message=message)
@@ -121,33 +123,49 @@ def push_branch(
     return result._replace(message=f"{result.message}\n{request.url}", pull_request=request)
 
 
-def _find_open_request(forge: Forge, branch: str, *, is_fork: bool) -> PullRequest | None:
+def _find_open_request(forge: Forge, branch: str) -> PullRequest | None:
     with suppress(ParseError):  # The forge itself refuses a second request for one branch.
-        requests = forge.list_pull_requests(branch, from_fork=is_fork)
+        requests = forge.list_pull_requests(branch)
         return next((request for request in requests if request.state == "open"), None)
     return None
 
 
+def _require_publishable_history(
+    snapshot: RepositorySnapshot, branch: str, fork_point: ForkPoint, progress: ProgressReporter
+) -> None:
+    """Raise `WttError` if the push would publish commits that the branch took from the target."""
+    git, tip, target = snapshot.git, snapshot.branches[branch].tip, snapshot.target
+    require_known_fork_point(snapshot, branch, tip, fork_point)
+    unpushed_commits = read_unpushed_commits(git, [tip])
+    remedy = f"Run `{format_wtt_command('sync', branch)}` to leave it out, then push again."
+    if fork_point.has_dropped_commits and fork_point.excluded_commit in unpushed_commits:
+        message = f"{branch} contains {fork_point.excluded_commit:.12}, which {target} has dropped."
+        raise WttError(ErrorCode.CONFLICT, message, remedy)
+    commit = len(snapshot.target_tips) == 2 and find_merge_base(git, tip, snapshot.target_tips[0])
+    if commit and commit in unpushed_commits:
+        message = f"{branch} contains {commit:.12}, an unpushed commit of the local {target}."
+        if snapshot.config.workflow is Workflow.PULL_REQUEST:
+            raise WttError(MergeReason.BASE_UNMERGED, message, remedy)
+        progress.report_message(message)  # Where merges are local, tasks build on such commits.
+
+
 def _draft_pull_request(
-    snapshot: RepositorySnapshot, branch: str, remote: str, forge: Forge
+    snapshot: RepositorySnapshot, branch: str, fork_point: ForkPoint, forge: Forge
 ) -> PullRequestDraft:
-    stack_base, base = get_stack_base(snapshot, branch), snapshot.target
-    if stack_base and not stack_base.is_merged and remote == snapshot.remote:
-        base = stack_base.branch
+    remote = snapshot.remote
+    base = snapshot.target_upstream.removeprefix(f"refs/remotes/{remote}/")
+    if fork_point.base_branch and not forge.is_fork:
+        base = fork_point.base_branch
         if f"refs/remotes/{remote}/{base}" not in snapshot.branch_tips:
             message = f"{branch} is stacked on {base}, which {remote} does not have."
             remedy = f"Run `{format_wtt_command('push', '--pr', base)}` first."
             raise WttError(ErrorCode.UNKNOWN_BRANCH, message, remedy)
-    start = (stack_base and stack_base.fork_point) or snapshot.latest_target_commit or ""
+    start = fork_point.commit or snapshot.target_tips[-1]
     if not (messages := list_commit_messages(snapshot.git, start, snapshot.branches[branch].tip)):
         message = f"{branch} has no commits of its own to open a pull request for."
         raise WttError(ErrorCode.NO_COMMITS, message, "Commit your changes first.")
     title, _, body = messages[0].partition("\n")
     if len(messages) > 1:
         body = "\n".join(f"- {message.partition('\n')[0]}" for message in messages)
-    head = branch
-    if forge.is_github and remote != snapshot.remote:
-        url_parts = re.split("[:/]", (get_remote_url(snapshot.git, remote) or "").rstrip("/"))
-        head = ":".join([*url_parts[-2:-1], branch])
     title = title[:_MAX_TITLE_LENGTH] or branch
-    return PullRequestDraft(head, base, title, body.strip()[:_MAX_BODY_LENGTH])
+    return PullRequestDraft(branch, base, title, body.strip()[:_MAX_BODY_LENGTH])

@@ -1,55 +1,54 @@
 """Bring worktrees up to date with their bases. A skipped worktree is not touched."""
 
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from enum import StrEnum
 from typing import NamedTuple
 
-from worktree_tools.errors import ErrorCode, WttError, convert_exception
+from worktree_tools.cleanup.fork_points import (
+    ForkPoint,
+    build_disputed_commit_error,
+    get_fork_points,
+    record_merged_base,
+)
+from worktree_tools.errors import WttError, convert_exception
 from worktree_tools.formatting import format_truncated_list
-from worktree_tools.fs import acquire_lock
-from worktree_tools.git.checkout import find_untracked_conflicts, roll_back_fast_forward
-from worktree_tools.git.diff import GITLINK_MODE, TreeDiffEntry
-from worktree_tools.git.patches import DiffSpec, convert_to_diff_entries, read_changed_files
-from worktree_tools.git.rebase import move_head
-from worktree_tools.git.refs import HeadState, read_head
+from worktree_tools.git.checkout import find_untracked_conflicts
+from worktree_tools.git.config import read_config_boolean
+from worktree_tools.git.diff import diff_trees
+from worktree_tools.git.graph import count_divergence, read_unpushed_commits
+from worktree_tools.git.merge import (
+    add_parent,
+    create_commit,
+    list_conflict_paths,
+    merge_commits,
+    read_identity,
+)
+from worktree_tools.git.patches import DiffSpec, read_changed_files
+from worktree_tools.git.rebase import ConcurrentChangeError, move_branch, rebase_commits
+from worktree_tools.git.reflog import list_local_commits
 from worktree_tools.git.runner import GitError
 from worktree_tools.git.status import read_status
 from worktree_tools.git.submodules import update_submodules
 from worktree_tools.git.worktrees import Worktree, get_effective_branch, get_operation_in_progress
-from worktree_tools.merge.stack_bases import StackBase, get_stack_bases
 from worktree_tools.parallel.activity import find_busy_sessions
-from worktree_tools.parallel.sync_plan import SyncAction, SyncPlan, SyncPlanner, SyncRequest
 from worktree_tools.process.spawning import quote_shell_word
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter
 from worktree_tools.provision.dependencies.projects import list_install_input_pathspecs
 from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.repository import RepositorySnapshot
-from worktree_tools.snapshots.capture import capture_work_state, create_checkpoint
-from worktree_tools.snapshots.store import CheckpointStore
-from worktree_tools.stacks import record_base_commit, record_base_merged
+from worktree_tools.snapshots.capture import create_checkpoint
+from worktree_tools.stacks import read_stack_records, record_base_commit, record_start_commit
 from worktree_tools.storage.paths import WorktreePaths
+lazy from worktree_tools.provision.commit_trust import is_trusted_commit
 lazy from worktree_tools.provision.setup import update_dependencies
 
-_COMMAND = "wtt sync"
-_TIMESTAMP_TOLERANCE_SECONDS = 2
-# `classify_entry` reads these as a commit that was created here, or as none.
-_REFLOG_ACTIONS = frozendict(
-    {
-        SyncAction.FAST_FORWARD: "merge {}: Fast-forward by wtt sync",
-        SyncAction.REBASE: "rebase (pick): wtt sync onto {}",
-        SyncAction.MERGE: "merge {}: Merge made by wtt sync",
-    }
-)
-_SUMMARIES = frozendict(
-    {
-        None: "Up to date with {}.",
-        SyncAction.FAST_FORWARD: "Fast-forwarded to {}.",
-        SyncAction.REBASE: "Rebased onto {}.",
-        SyncAction.MERGE: "Merged {}.",
-    }
-)
+
+class SyncAction(StrEnum):
+    FAST_FORWARD = "fast-forward"
+    REBASE = "rebase"
+    MERGE = "merge"
 
 
 class SyncReason(StrEnum):
@@ -69,6 +68,25 @@ class SyncResult(NamedTuple):
     findings: Sequence[Finding] = ()  # Of the dependency update.
 
 
+class _SyncRequest(NamedTuple):
+    worktree: Worktree
+    tip: str
+    fork_point: ForkPoint
+    base_name: str
+    base_commit: str
+    is_rewritable: bool  # A rebase would lose no merge commit and strand nobody who has fetched.
+
+
+# For each action, its summary and a reflog message that `classify_entry` recognizes.
+_MESSAGES = frozendict(
+    {
+        SyncAction.FAST_FORWARD: ("Fast-forwarded to {}.", "merge {}: Fast-forward by wtt sync"),
+        SyncAction.REBASE: ("Rebased onto {}.", "rebase (pick): wtt sync onto {}"),
+        SyncAction.MERGE: ("Merged {}.", "merge {}: Merge made by wtt sync"),
+    }
+)
+
+
 def synchronize_worktrees(
     snapshot: RepositorySnapshot,
     worktrees: Sequence[Worktree],
@@ -76,54 +94,58 @@ def synchronize_worktrees(
     progress: ProgressReporter = NULL_REPORTER,
 ) -> list[SyncResult]:
     """Update each worktree, a stack's base before the branches on it. Each must have a branch."""
-    if not (target_commit := snapshot.latest_target_commit):
-        message = f"The target branch, {snapshot.target}, does not exist."
-        raise WttError(ErrorCode.NO_TARGET, message, "Set `merge.target` in the config.")
-    bases, planner = get_stack_bases(snapshot), SyncPlanner(snapshot)
-    tips = {name: branch.tip for name, branch in snapshot.branches.items()}
+    branches = {worktree: get_effective_branch(worktree) or "" for worktree in worktrees}
+    tips = {worktree: worktree.head or "" for worktree in worktrees}
+    fork_points = get_fork_points(snapshot, {branches[w]: tips[w] for w in worktrees})
+    branch_tips = {name: branch.tip for name, branch in snapshot.branches.items()}
+    private_commits = read_unpushed_commits(snapshot.git, [*tips.values(), *snapshot.target_tips])
+    pushed_names = {r.split("/", 3)[-1] for r in snapshot.branch_tips if "refs/remotes/" in r}
+    busy_sessions = find_busy_sessions(snapshot)
     results: dict[Worktree, SyncResult] = {}
-    while pending := [worktree for worktree in worktrees if worktree not in results]:
-        pending_branches = {worktree.branch for worktree in pending}
-        ready = [w for w in pending if _get_base_branch(bases, w) not in pending_branches - {None}]
-        requests = []
-        for worktree in ready or pending:  # None is ready if the recorded bases form a cycle.
-            base_branch, base = _get_base_branch(bases, worktree), bases.get(worktree.branch or "")
-            base_name = base_branch or _get_target_name(snapshot)
-            if operation := get_operation_in_progress(worktree.git_directory):
-                message = f"A {operation} is in progress. Finish or abort it first."
-                reason = SyncReason.OPERATION_IN_PROGRESS
-                results[worktree] = SyncResult(worktree, base_name, message, reason)
+
+    def run_request(worktree: Worktree) -> SyncResult:
+        fork_point = fork_points[branches[worktree]]
+        base_name = fork_point.base_branch or _get_target_name(snapshot)
+        base_commit = branch_tips.get(fork_point.base_branch or "", snapshot.latest_target_commit)
+        is_rewritable = all(len(private_commits.get(c, ())) == 1 for c in fork_point.own_commits)
+        # A branch can be pushed even if it has only the commits of its base.
+        is_rewritable &= not (fork_point.excluded_commit and worktree.branch in pushed_names)
+        request = _SyncRequest(
+            worktree, tips[worktree], fork_point, base_name, base_commit or "", is_rewritable
+        )
+        try:
+            session = busy_sessions.get(worktree.path)
+            return _synchronize_worktree(snapshot, request, session and session.label)
+        except (WttError, OSError) as error:
+            reason = (
+                SyncReason.IN_USE if type(error) is ConcurrentChangeError else SyncReason.FAILED
+            )
+            return SyncResult(worktree, base_name, convert_exception(error).message, reason)
+
+    with ThreadPoolExecutor() as executor:
+        while pending := [worktree for worktree in worktrees if worktree not in results]:
+            waiting = {branches[worktree] for worktree in pending}
+            ready = [w for w in pending if fork_points[branches[w]].base_branch not in waiting]
+            ready = ready or pending  # None is ready if the recorded bases form a cycle.
+            for worktree, result in zip(ready, executor.map(run_request, ready), strict=True):
+                results[worktree] = result
+                if result.action and result.worktree.head:
+                    branch_tips[branches[worktree]] = result.worktree.head
+    stack_records = read_stack_records(snapshot)
+    with suppress(GitError):  # A sandbox may protect git's config. The reflogs remain.
+        for result in filter(lambda result: result.action, results.values()):
+            branch = result.worktree.name
+            if base_branch := fork_points[branch].base_branch:
+                record_base_commit(snapshot, branch, branch_tips[base_branch])
             else:
-                assert worktree.head
-                onto = tips[base_branch] if base_branch else target_commit
-                fork_point = base.fork_point if base else None
-                requests.append(SyncRequest(worktree, worktree.head, base_name, onto, fork_point))
-        for request, result in _run_requests(snapshot, planner, requests).items():
-            worktree = result.worktree
-            results[request.worktree] = result
-            if result.action and worktree.branch and worktree.head:
-                tips[worktree.branch] = worktree.head
-                if (base := bases.get(worktree.branch)) and base.is_merged:
-                    record_base_merged(snapshot, base.branch)
-                elif base:
-                    record_base_commit(snapshot, worktree.branch, request.base_commit)
+                record_start_commit(snapshot, result.worktree, snapshot.latest_target_commit)
+                if fork_points[branch].merge_commit and (record := stack_records.get(branch)):
+                    record_merged_base(snapshot, record.base_branch)
     # Installs start last: they fork, which is unsafe while threads are running.
     for worktree in _select_with_new_install_inputs(snapshot, results):
-        result = results[worktree]
-        try:
-            setup = update_dependencies(snapshot.reload(), result.worktree, progress=progress)
-            findings = setup.findings if setup else ()
-        except (WttError, OSError) as error:  # The other worktrees still need their update.
-            findings = (
-                Finding(FindingCode.SETUP_FAILED, None, None, str(convert_exception(error))),
-            )
-        results[worktree] = result._replace(findings=findings)
+        findings = _update_dependencies(snapshot, results[worktree].worktree, progress)
+        results[worktree] = results[worktree]._replace(findings=findings)
     return [results[worktree] for worktree in worktrees]
-
-
-def _get_base_branch(bases: Mapping[str, StackBase], worktree: Worktree) -> str | None:
-    base = bases.get(get_effective_branch(worktree) or "")
-    return base.branch if base and not base.is_merged else None
 
 
 def _get_target_name(snapshot: RepositorySnapshot) -> str:
@@ -131,96 +153,106 @@ def _get_target_name(snapshot: RepositorySnapshot) -> str:
     return snapshot.target if is_local else snapshot.target_upstream.split("/", 2)[2]
 
 
-def _run_requests(
-    snapshot: RepositorySnapshot, planner: SyncPlanner, requests: Sequence[SyncRequest]
-) -> dict[SyncRequest, SyncResult]:
-    if not requests:
-        return {}
-    plans = planner.build_plans(requests)
-    specs = {r: DiffSpec(p.new_tip, r.tip) for r, p in plans.items() if p.action and p.new_tip}
-    files = read_changed_files(snapshot.git, specs.values())
-    changes = {request: convert_to_diff_entries(files[spec]) for request, spec in specs.items()}
-    busy_sessions = find_busy_sessions(snapshot)
-
-    def run_request(request: SyncRequest) -> SyncResult:
-        worktree, plan = request.worktree, plans[request]
-        try:
-            if plan.action and (session := busy_sessions.get(worktree.path)):
-                message = f"The turn of {session.label} is running. Wait for it to end."
-                return SyncResult(worktree, request.base_name, message, SyncReason.IN_USE)
-            return _apply_plan(request, plan, changes.get(request, ()))
-        except (WttError, OSError) as error:
-            message = convert_exception(error).message
-            return SyncResult(worktree, request.base_name, message, SyncReason.FAILED)
-
-    with ThreadPoolExecutor() as executor:
-        return dict(zip(requests, executor.map(run_request, requests), strict=True))
-
-
-def _apply_plan(
-    request: SyncRequest, plan: SyncPlan, changes: Sequence[TreeDiffEntry]
+def _synchronize_worktree(
+    snapshot: RepositorySnapshot, request: _SyncRequest, busy_session: str | None
 ) -> SyncResult:
-    worktree, base_name, git = request.worktree, request.base_name, request.worktree.git
-    result = SyncResult(worktree, base_name, _SUMMARIES[plan.action].format(base_name))
-    if plan.action is None:
-        return result
-    # One scan serves as the test for changes and as the checkpoint, unless it finds something.
-    state = capture_work_state(git, content_sink=lambda content: "")
-    is_clean = not any(state[1:]) and not (worktree.path / ".gitmodules").exists()
-    if not is_clean and (paths := [entry.path for entry in read_status(git)]):
+    worktree, base_name, fork_point = request.worktree, request.base_name, request.fork_point
+
+    def skip(reason: SyncReason, message: str) -> SyncResult:
+        return SyncResult(worktree, base_name, message, reason)
+
+    if operation := get_operation_in_progress(worktree.git_directory):
+        message = f"A {operation} is in progress. Finish or abort it first."
+        return skip(SyncReason.OPERATION_IN_PROGRESS, message)
+    if not fork_point.commit:
+        return skip(SyncReason.CONFLICT, f"It has no commit in common with {base_name}.")
+    if fork_point.disputed_commit:
+        error = build_disputed_commit_error(snapshot, worktree.name, fork_point)
+        return skip(SyncReason.CONFLICT, str(error))
+    if not (action := _select_action(snapshot, request)):
+        return SyncResult(worktree, base_name, f"Up to date with {base_name}.")
+    if busy_session:
+        message = f"The turn of {busy_session} is running. Wait for it to end."
+        return skip(SyncReason.IN_USE, message)
+    if paths := [entry.path for entry in read_status(worktree.git)]:
         message = f"It has uncommitted changes: {format_truncated_list(paths)}. Commit them first."
-        return result._replace(message=message, reason=SyncReason.DIRTY)
-    if plan.new_tip is None:
-        return result._replace(
-            message=_describe_conflict(request, plan), reason=SyncReason.CONFLICT
-        )
+        return skip(SyncReason.DIRTY, message)
+    new_tip, conflicts = request.base_commit, list[str]()
+    if action is SyncAction.MERGE:
+        new_tip, conflicts = _merge_base_commit(snapshot, request)
+    elif action is SyncAction.REBASE and fork_point.own_commits:
+        git, onto = snapshot.source_git, request.base_commit
+        new_tip, conflicts = rebase_commits(git, request.tip, fork_point.commit, onto)
+        if conflicts and not (fork_point.excluded_commit or fork_point.is_reverted):
+            # With the base as the upstream, git skips the commits whose patches the base has.
+            new_tip, conflicts = rebase_commits(git, request.tip, onto, onto)
+    if conflicts:
+        return skip(SyncReason.CONFLICT, _describe_conflict(request, action, conflicts))
+    changes = diff_trees(worktree.git, request.tip, new_tip)
     if paths := find_untracked_conflicts(worktree, changes):
         message = f"Ignored files would be overwritten: {format_truncated_list(paths)}. Move them."
-        return result._replace(message=message, reason=SyncReason.DIRTY)
-    if state.head != HeadState(worktree.branch, request.tip):
-        message = "Its HEAD moved during the sync. Run the command again."
-        return result._replace(message=message, reason=SyncReason.IN_USE)
-    if is_clean:
-        store = CheckpointStore(git)
-        with acquire_lock(store.lock_path):
-            store.add_checkpoint(_COMMAND, state)
-    else:
-        create_checkpoint(git, _COMMAND)
-    reflog_action = _REFLOG_ACTIONS[plan.action] if plan.is_trusted else "wtt sync with {}"
-    _move_worktree(worktree, request.tip, plan.new_tip, reflog_action.format(base_name))
-    result = result._replace(worktree=worktree._replace(head=plan.new_tip), action=plan.action)
-    if any(change.mode == GITLINK_MODE for change in changes) and (
-        error := update_submodules(git, None, request.tip)
-    ):
-        return result._replace(message=f"{result.message} `git submodule update` failed: {error}")
-    return result
+        return skip(SyncReason.DIRTY, message)
+    summary, reflog_message = (text.format(base_name) for text in _MESSAGES[action])
+    create_checkpoint(worktree.git, "wtt sync")
+    move_branch(worktree, new_tip, changes, reflog_message)
+    if failure := update_submodules(worktree.git, snapshot.source_path, request.tip):
+        summary += f" `git submodule update` failed: {failure}"
+    return SyncResult(worktree._replace(head=new_tip), base_name, summary, action=action)
 
 
-def _move_worktree(worktree: Worktree, old_tip: str, new_tip: str, reflog_action: str) -> None:
-    """Move a clean worktree. If a locked ref or a full disk stops git, restore its files."""
-    git, start_time = worktree.git, time.time() - _TIMESTAMP_TOLERANCE_SECONDS
-    try:
-        move_head(git, new_tip, reflog_action)
-    except GitError:
-        if read_head(git).commit == old_tip and read_status(git):
-            roll_back_fast_forward(worktree, old_tip, new_tip, start_time=start_time)
-        raise
+def _select_action(snapshot: RepositorySnapshot, request: _SyncRequest) -> SyncAction | None:
+    # Its base may have been synced since the fork point was determined.
+    behind_count, ahead_count = count_divergence(snapshot.git, request.base_commit, request.tip)
+    if not ahead_count:
+        return SyncAction.FAST_FORWARD if behind_count else None
+    if not (request.is_rewritable and _is_local_work(snapshot, request)):
+        return SyncAction.MERGE if behind_count else None
+    has_foreign_commits = ahead_count > len(request.fork_point.own_commits)
+    return SyncAction.REBASE if behind_count or has_foreign_commits else None
 
 
-def _describe_conflict(request: SyncRequest, plan: SyncPlan) -> str:
-    if not plan.conflicts:
-        return f"It has no commit in common with {request.base_name}."
+def _is_local_work(snapshot: RepositorySnapshot, request: _SyncRequest) -> bool:
+    """Return False for commits of others that no remote-tracking branch has, as a fork's."""
+    own_commits = request.fork_point.own_commits
+    is_created_here = {*own_commits} <= {*list_local_commits(request.worktree, None)}
+    return is_created_here or is_trusted_commit(snapshot, request.tip)
+
+
+def _merge_base_commit(
+    snapshot: RepositorySnapshot, request: _SyncRequest
+) -> tuple[str, list[str]]:
+    """Return a merge commit, or the conflicting paths."""
+    git, parents = snapshot.source_git, (request.tip, request.base_commit)
+    theirs = add_parent(git, request.base_commit, request.fork_point.excluded_commit)
+    if not (merge := merge_commits(git, request.tip, theirs)).is_clean:
+        return request.tip, list_conflict_paths(merge)
+    message = f"Merge branch '{request.base_name}' into {request.worktree.branch}\n"
+    identity, sign = read_identity(git), bool(read_config_boolean(git, "commit.gpgsign"))
+    return create_commit(git, merge.tree, parents, message, identity=identity, sign=sign), []
+
+
+def _describe_conflict(request: _SyncRequest, action: SyncAction, paths: list[str]) -> str:
     base = quote_shell_word(request.base_name)
-    if plan.action is SyncAction.REBASE and request.fork_point:
-        base = f"--onto {base} {request.fork_point[:12]}"
+    if action is SyncAction.REBASE and request.fork_point.excluded_commit:
+        base = f"--onto {base} {request.fork_point.excluded_commit[:12]}"
     return (
-        f"It conflicts with {request.base_name} in {format_truncated_list(plan.conflicts)}.\n"
-        f"To resolve that: cd {quote_shell_word(request.worktree.path)} && git {plan.action} {base}"
+        f"It conflicts with {request.base_name} in {format_truncated_list(paths)}.\n"
+        f"To resolve that: cd {quote_shell_word(request.worktree.path)} && git {action} {base}"
     )
 
 
+def _update_dependencies(
+    snapshot: RepositorySnapshot, worktree: Worktree, progress: ProgressReporter
+) -> Sequence[Finding]:
+    try:
+        setup = update_dependencies(snapshot.reload(), worktree, progress=progress)
+    except (WttError, OSError) as error:  # The other worktrees still need their update.
+        return [Finding(FindingCode.SETUP_FAILED, None, None, str(convert_exception(error)))]
+    return setup.findings if setup else ()
+
+
 def _select_with_new_install_inputs(
-    snapshot: RepositorySnapshot, results: Mapping[Worktree, SyncResult]
+    snapshot: RepositorySnapshot, results: dict[Worktree, SyncResult]
 ) -> list[Worktree]:
     specs = {
         worktree: DiffSpec(result.worktree.head, worktree.head)

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from worktree_tools.git.graph import CommitGraph
+from worktree_tools.git.diff import diff_trees
+from worktree_tools.git.graph import CommitGraph, collect_ancestors
 from worktree_tools.git.merge import list_conflict_paths, merge_commit_pairs, merge_commits
 from worktree_tools.git.objects import (
     ObjectInfo,
@@ -16,7 +17,7 @@ from worktree_tools.git.objects import (
 )
 from worktree_tools.git.runner import Git
 from worktree_tools.git.snapshots import write_status_snapshot
-from worktree_tools.parallel.participants import Participant, has_shared_fork_point
+from worktree_tools.parallel.participants import ChangeSet, Participant, has_shared_fork_point
 from worktree_tools.parallel.results import Conflict, ConflictKind
 lazy from worktree_tools.parallel.line_ranges import find_changed_lines
 
@@ -69,43 +70,59 @@ def _run_trial_merges(
     git: Git, pairs: Sequence[Pair], allow_fetch: bool
 ) -> dict[Pair, _TrialMerge]:
     trees = _write_trees(git, pairs)
+    tips = {side for pair in pairs if not has_shared_fork_point(*pair) for side in pair}
+    commits_in_graph = (*(p.commit, p.fork_point.commit, _get_replacement(p)) for p in tips)
+    graph = CommitGraph(git, filter(None, commits_in_graph))
+
+    def find_replaced(own: Participant, other: Participant) -> tuple[str, ...]:
+        """Return the fork point of `other`, if `own` has a commit that replaces it."""
+        commit, replacement = other.fork_point.excluded_commit, _get_replacement(other)
+        if not commit or commit in collect_ancestors(graph.parents, own.commit):
+            return ()
+        is_replaced = replacement and graph.contains(own.commit, replacement)
+        return (commit,) if is_replaced or other.fork_point.has_dropped_commits else ()
+
     sides = [
-        (own, _find_absorbed(own, other)) for pair in pairs for own, other in (pair, pair[::-1])
+        (own, find_replaced(own, other)) for pair in pairs for own, other in (pair, pair[::-1])
     ]
     commits = write_commits(
         git,
         {
-            (own, absorbed): format_temporary_commit(trees[own], [own.commit, *absorbed])
-            for own, absorbed in sides
+            (own, replaced): format_temporary_commit(trees[own], [own.commit, *replaced])
+            for own, replaced in sides
         },
     )
     commit_pairs = [(commits[a], commits[b]) for a, b in zip(sides[::2], sides[1::2], strict=True)]
     merges = merge_commit_pairs(git, commit_pairs, allow_fetch=allow_fetch)
-    tips = {side.commit for pair in pairs if not has_shared_fork_point(*pair) for side in pair}
-    graph = CommitGraph(git, tips) if tips else None
     trials = {}
     for (first, second), commit_pair, merge in zip(pairs, commit_pairs, merges, strict=True):
         if merge is None and not allow_fetch:
             continue
         merge = merge or merge_commits(git, *commit_pair)  # This raises with git's explanation.
-        absorbed = (*_find_absorbed(first, second), *_find_absorbed(second, first))
-        base: str | None = absorbed[0] if absorbed else first.history.fork_point
-        if graph and not absorbed and not has_shared_fork_point(first, second):
+        replaced = (*find_replaced(first, second), *find_replaced(second, first))
+        base = replaced[0] if replaced else first.fork_point.commit
+        if not replaced and not has_shared_fork_point(first, second):
             base = graph.find_merge_base(first.commit, second.commit)
         is_base = second.worktree is None
         shared_files = (
             first.changed_files if is_base else first.changed_files & second.changed_files
         )
+        # Two new migrations merge cleanly, but usually claim the same number or predecessor.
+        if directories := first.migration_directories:
+            changes = diff_trees(git, base, second.commit) if is_base and base else ()
+            added = ChangeSet((change.path, change.code) for change in changes)
+            shared_files = shared_files | directories & (
+                added.migration_directories | second.migration_directories
+            )
         kinds = dict.fromkeys(shared_files, ConflictKind.OVERLAP)
         kinds |= dict.fromkeys(list_conflict_paths(merge), ConflictKind.CONFLICT)
         trials[first, second] = _TrialMerge((base or first.commit, *commit_pair), kinds)
     return trials
 
 
-def _find_absorbed(own: Participant, other: Participant) -> tuple[str, ...]:
-    """Return the fork point of `other`, if `own` has its changes under other commit ids."""
-    fork_point = other.history.fork_point
-    return (fork_point,) if fork_point in own.history.absorbed_commits else ()
+def _get_replacement(participant: Participant) -> str | None:
+    """Return a commit that has the changes up to the participant's fork point."""
+    return participant.fork_point.merge_commit or participant.base_commit
 
 
 def _write_trees(git: Git, pairs: Iterable[Pair]) -> dict[Participant, str]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 lazy import psutil
 
@@ -63,6 +63,44 @@ def can_see_other_processes() -> bool:
     is_session_leader_hidden = os.getsid(0) == 0
     is_root_read_only = os.statvfs("/").f_flag & os.ST_RDONLY
     return not (is_session_leader_hidden or is_root_read_only or get_process_name(1) == "bwrap")
+
+
+def has_hidden_directory() -> bool:
+    """Return whether a sandbox hides the working directory of one of this user's processes."""
+
+    def read_capabilities(pid: int) -> int:
+        return int(Path(f"/proc/{pid}/status").read_bytes().split(b"CapPrm:")[1].split()[0], 16)
+
+    def is_hidden(process: psutil.Process) -> bool:
+        if {*process.uids()} != {os.getuid()} or {*process.gids()} != {os.getgid()}:
+            return False
+        try:
+            process.cwd()
+        except psutil.AccessDenied:
+            # Without any sandbox, Linux protects a process that has more capabilities, and one
+            # that is not dumpable, such as sshd. The files of the latter in /proc belong to root.
+            return sys.platform != "linux" or (
+                os.stat(f"/proc/{process.pid}/status").st_uid == os.getuid()
+                and not read_capabilities(process.pid) & ~read_capabilities(os.getpid())
+                and process.status() != psutil.STATUS_ZOMBIE
+            )
+        return False
+
+    # A process that is exiting or starting a program can be unreadable for a moment.
+    return any(
+        _query_process(pid, is_hidden) and _query_process(pid, is_hidden) for pid in _list_pids()
+    )
+
+
+def list_listening_ports() -> set[int]:
+    """Return the TCP ports on which a process listens."""
+    connections: list[Any] = []
+    try:
+        connections += psutil.net_connections("tcp")
+    except psutil.Error, OSError:  # On macOS only root may list those of all processes.
+        for pid in _list_pids():
+            connections += _query_process(pid, lambda p: p.net_connections("tcp")) or ()
+    return {item.laddr.port for item in connections if item.status == psutil.CONN_LISTEN}
 
 
 def identify_process(pid: int) -> ProcessId | None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from worktree_tools.errors import WttError
 from worktree_tools.storage.database import Database
-from worktree_tools.storage.records import Codec, parse_json
+from worktree_tools.storage.records import ANY_JSON, Codec, parse_json
 
 _EXPIRY_SECONDS = 30 * 86400
 
@@ -45,3 +45,31 @@ class ResultCache[T]:
                 with suppress(WttError):
                     entries[key] = self._codec.decode(parse_json(text))
         return entries
+
+
+class FingerprintCache[T]:
+    """One entry for each subject, which is valid while the fingerprint of its inputs is equal."""
+
+    def __init__(self, database: Database, namespace: str, codec: Codec[T]) -> None:
+        self._cache, self._codec = ResultCache(database, namespace, ANY_JSON), codec
+
+    def get_all(self, fingerprints: Mapping[str, str]) -> dict[str, T]:
+        """Return the valid entries. `fingerprints` has the present one of each subject."""
+        entries, values = self._cache.get_all(), {}
+        for subject, fingerprint in fingerprints.items():
+            entry = entries.get(ascii(subject))
+            if isinstance(entry, dict) and entry.get("fingerprint") == fingerprint:
+                with suppress(WttError):
+                    values[subject] = self._codec.decode(entry.get("value"))
+        return values
+
+    def put_all(self, fingerprints: Mapping[str, str], values: Mapping[str, T]) -> None:
+        self._cache.put_all(
+            {
+                ascii(subject): {
+                    "fingerprint": fingerprints[subject],
+                    "value": self._codec.encode(value),
+                }
+                for subject, value in values.items()
+            }
+        )

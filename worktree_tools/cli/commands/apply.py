@@ -1,9 +1,9 @@
 import click
 
+from worktree_tools.cleanup.fork_points import get_worktree_fork_commit
 from worktree_tools.cli.output import CommandOutput, define_command
 from worktree_tools.cli.parameters import complete_worktree_names
 from worktree_tools.cli.views.changes import serialize_file_changes
-from worktree_tools.merge.stack_bases import get_stack_base
 from worktree_tools.provision.transfer import apply_worktree_changes
 from worktree_tools.repository import read_repository_snapshot
 
@@ -17,10 +17,8 @@ def apply_changes(name: str) -> CommandOutput:
     """
     snapshot = read_repository_snapshot()
     origin, destination = snapshot.resolve_worktree(name), snapshot.current_worktree
-    stack_base = get_stack_base(snapshot, origin.branch)
-    changes = apply_worktree_changes(
-        snapshot, origin, destination, stack_base and stack_base.fork_point
-    )
+    fork_commit = get_worktree_fork_commit(snapshot, origin)
+    changes = apply_worktree_changes(snapshot, origin, destination, fork_commit)
     listing = "".join(f"\n  {change.change_type:8} {change.path}" for change in changes)
     empty_text = f"All changes of {origin.name} are already here."
     data = {"path": destination.path, "files": serialize_file_changes(changes)}

@@ -3,14 +3,13 @@ import sys
 
 import click
 
+from worktree_tools.cleanup.fork_points import get_worktree_fork_commit
 from worktree_tools.cli.output import CommandOutput, define_command, is_json_requested
 from worktree_tools.cli.parameters import complete_worktree_names
 from worktree_tools.cli.table import is_color_enabled
 from worktree_tools.cli.views.changes import serialize_file_changes
 from worktree_tools.git.diff import diff_trees, format_diff_stat, format_patch
-from worktree_tools.git.worktrees import get_effective_branch
-from worktree_tools.merge.stack_bases import get_stack_base
-from worktree_tools.provision.changes import describe_changes, find_fork_point, write_current_tree
+from worktree_tools.provision.changes import describe_changes, write_current_tree
 from worktree_tools.repository import read_repository_snapshot
 
 
@@ -25,8 +24,7 @@ def show_diff(name: str | None, stat: bool) -> CommandOutput:
     """
     snapshot = read_repository_snapshot()
     worktree = snapshot.resolve_worktree(name) if name else snapshot.current_worktree
-    stack_base = get_stack_base(snapshot, get_effective_branch(worktree))
-    base = find_fork_point(snapshot, worktree, stack_base and stack_base.fork_point)
+    base = get_worktree_fork_commit(snapshot, worktree)
     is_terminal = sys.stdout.isatty() and not is_json_requested()
     color = is_terminal and is_color_enabled()
     with worktree.git.temporary_objects() as git:

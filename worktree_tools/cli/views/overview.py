@@ -37,18 +37,20 @@ def serialize_overview(overview: WorktreeOverview) -> JsonObject:
         "ready": not overview.findings,
         "findings": [serialize_finding(finding) for finding in overview.findings],
         "dirty": summary.is_dirty,
-        "base": overview.base.name,
-        "ahead": overview.base.ahead_count,
-        "behind": overview.base.behind_count,
+        "base": overview.base_name,
+        "ahead": len(overview.fork_point.own_commits),
+        "behind": overview.fork_point.behind_count,
         "landed": summary.is_merged,
-        "conflicts": overview.base.has_conflicts,
-        "conflicts_with": overview.conflicting_siblings,
+        "conflicts": overview.conflicts.has_base_conflicts,
+        "conflicts_with": overview.conflicts.siblings,
+        "conflicts_complete": overview.conflicts.is_complete,
         "checks": overview.check_state,
         "unpushed": overview.unpushed_count,
         "pull_request": serialize_pull_request(overview.pull_request),
         "kept": summary.skipped and summary.skipped.reason,
         "detail": summary.skipped and summary.skipped.detail,
         "port": overview.port,
+        "listening": overview.is_listening,
         "queue": overview.queue_position,
         "activity": _get_activity(overview),
         "last_activity": max((s.last_activity for s in overview.sessions), default=None),
@@ -63,10 +65,12 @@ def format_overview_lines(overviews: Sequence[WorktreeOverview]) -> str:
     return format_tab_separated(
         [
             _get_display_name(overview),
-            str(overview.base.ahead_count),
-            str(overview.base.behind_count),
+            str(len(overview.fork_point.own_commits)),
+            str(overview.fork_point.behind_count),
             str(overview.port or "-"),
-            " ".join(word for word, _ in _list_states(overview, overview.base.has_conflicts)),
+            " ".join(
+                word for word, _ in _list_states(overview, overview.conflicts.has_base_conflicts)
+            ),
             str(overview.summary.worktree.path),
             "; ".join([_get_keep_detail(overview), *_describe_sessions(overview)]),
         ]
@@ -82,19 +86,22 @@ def format_overview_table(overviews: Sequence[WorktreeOverview]) -> str:
         TableRow([cells[index] for index in indexes], _list_notes(overview))
         for overview, cells in zip(overviews, cell_rows, strict=True)
     ]
-    return format_table([_COLUMNS[index] for index in indexes], rows) if rows else "No worktrees."
+    table = format_table([_COLUMNS[index] for index in indexes], rows) if rows else "No worktrees."
+    if all(overview.conflicts.is_complete for overview in overviews):
+        return table
+    return f"{table}\nSome pairs of worktrees were not compared. `wtt conflicts` compares all."
 
 
 def _build_cells(overview: WorktreeOverview) -> list[Cell]:
     check_state, activity = overview.check_state, _get_activity(overview)
-    has_conflicts = overview.base.has_conflicts or bool(overview.conflicting_siblings)
+    has_conflicts = overview.conflicts.has_base_conflicts or bool(overview.conflicts.siblings)
     states = _list_states(overview, has_conflicts)
     return [
         f"{'*' if overview.is_current else ' '} {_get_display_name(overview)}",
-        str(overview.base.ahead_count),
-        str(overview.base.behind_count),
+        str(len(overview.fork_point.own_commits)),
+        str(overview.fork_point.behind_count),
         str(overview.unpushed_count or ""),
-        str(overview.port or ""),
+        [(f"{overview.port} up", "green")] if overview.is_listening else str(overview.port or ""),
         states if overview.findings else states[1:] or states,  # Any other word implies `ready`.
         [(check_state, "green" if check_state == "passed" else "red")] if check_state else "",
         [(activity, _ACTIVITY_STYLES[activity])] if activity else "",
@@ -102,10 +109,10 @@ def _build_cells(overview: WorktreeOverview) -> list[Cell]:
 
 
 def _list_notes(overview: WorktreeOverview) -> list[str]:
-    base, skipped, request = overview.base, overview.summary.skipped, overview.pull_request
-    conflicts = [base.name] if base.has_conflicts else []
-    conflicts += [name for name in overview.conflicting_siblings if name not in conflicts]
-    facts = [f"on {base.name}"] if base.is_stacked else []
+    base, skipped, request = overview.base_name, overview.summary.skipped, overview.pull_request
+    conflicts = [base] if overview.conflicts.has_base_conflicts else []
+    conflicts += [name for name in overview.conflicts.siblings if name not in conflicts]
+    facts = [f"on {base}"] if overview.fork_point.base_branch else []
     facts += [f"conflicts with {format_truncated_list(conflicts)}"] if conflicts else []
     facts += [f"pull request #{request.number} {request.state}"] if request else []
     facts += [] if skipped and skipped.is_self_explanatory else [_get_keep_detail(overview)]
