@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import statistics
 import subprocess
 import sys
 import time
@@ -22,7 +23,7 @@ def run_benchmark(context: BenchmarkContext) -> Iterator[Comparison]:
     # Checking in turn costs the same for each branch, so 8 are timed and 32 extrapolated.
     in_turn = _time_merges_in_turn(context, check, 8)
     eight = _time_concurrent_merges(context, check, 8)
-    yield Comparison(f"8 good branches at once, {label}", _IN_TURN, eight, in_turn, min_speedup=4)
+    yield Comparison(f"8 good branches at once, {label}", _IN_TURN, eight, in_turn, min_speedup=5)
     yield Comparison(
         f"32 good branches at once, {label}",
         f"{_IN_TURN} (4 times the time for 8)",
@@ -30,8 +31,12 @@ def run_benchmark(context: BenchmarkContext) -> Iterator[Comparison]:
         4 * in_turn,
         min_speedup=8,
     )
-    one_bad = _time_concurrent_merges(context, check, 8, bad_index=4, repeat_count=1)
-    yield Comparison(f"8 at once, one bad, {label}", _IN_TURN, one_bad, in_turn, min_speedup=1)
+    one_bad = statistics.mean(
+        _time_concurrent_merges(context, check, 8, bad_index=index, repeat_count=1)
+        for index in range(context.select_size(8, 1))
+    )
+    name = f"8 at once, one bad, mean over its positions, {label}"
+    yield Comparison(name, _IN_TURN, one_bad, in_turn, min_speedup=1.5)
     peer = _time_mergetrain(context, check, 8)
     yield Comparison(f"8 good branches, {label}", _MERGETRAIN, eight, peer)
     yield _measure_overhead(context)

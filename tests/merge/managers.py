@@ -8,6 +8,7 @@ from tests.support import require_program
 class Npm:
     manifest, lockfile = "package.json", "package-lock.json"
     lock_command = "npm install --package-lock-only"
+    upgrade_command = "npm update --package-lock-only"
     locked_install_command = "npm ci"
     manual_install_command = "npm install --no-save extra"
     package_directory, package_file = "node_modules", "node_modules/left/index.js"
@@ -32,6 +33,7 @@ class Npm:
 class Uv:
     manifest, lockfile = "pyproject.toml", "uv.lock"
     lock_command = "uv lock"
+    upgrade_command = "uv lock --upgrade-package"
     locked_install_command = "uv sync --locked"
     manual_install_command = "uv pip install extra"
     package_directory, package_file = ".venv", ".venv/lib/python*/site-packages/left.py"
