@@ -147,10 +147,12 @@ class BatchProcessor:
         """Return whether a request has arrived that can share a run. A lone caller never waits."""
         first, last = requests[0], requests[-1]
         while not first.is_dry_run and 0 <= first.age_seconds < _MAX_GATHER_SECONDS:
+            is_arriving = self._store.is_caller_arriving()
             queued = self._store.list_queued_requests(first.environment_key)
             if any(request not in requests for request in queued):
                 return True
-            if first.ticket == last.ticket or last.age_seconds > _ARRIVAL_GAP_SECONDS:
+            is_burst = first.ticket != last.ticket and last.age_seconds < _ARRIVAL_GAP_SECONDS
+            if not (is_arriving or is_burst):
                 break
             time.sleep(0.02)
         return False

@@ -43,9 +43,11 @@ def merge_branches(
     if options.is_detached and not can_see_other_processes():
         progress.report_message("This sandbox would kill a detached merge, so it runs now")
         options = options._replace(is_detached=False)
-    requests, results = _build_requests(snapshot, names, options)
+    store = QueueStore(snapshot)
+    with store.announce_caller():
+        requests, results = _build_requests(snapshot, names, options)
     if requests:
-        with QueueStore(snapshot).enqueue_requests(requests) as (ticket, lock):
+        with store.enqueue_requests(requests) as (ticket, lock):
             if options.is_detached:
                 results |= _detach_ticket(snapshot, requests, ticket, lock)
             else:

@@ -6,7 +6,7 @@ Tickets, results and states are plain files, so that merges work with a locked o
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -130,6 +130,14 @@ class QueueStore:
                 file.flush()
                 temporary_path.rename(self._directory / ticket)  # Never seen unlocked or partial.
             yield ticket, file.fileno()
+
+    def announce_caller(self) -> AbstractContextManager[bool]:
+        """Make a leader that is gathering a batch wait until the block ends."""
+        return acquire_lock(self._directory / ".arriving", shared=True)
+
+    def is_caller_arriving(self) -> bool:
+        with acquire_lock(self._directory / ".arriving", wait=False) as is_acquired:
+            return not is_acquired
 
     def delete_ticket(self, ticket: str) -> None:
         for path in (self._directory / ticket, *self._directory.glob(f"{ticket}.*")):
