@@ -102,6 +102,28 @@ def test_refusal_neither_sets_nor_clears_keep(project):
     assert (kept.path.exists(), refused.path.exists()) == (True, False)
 
 
+@pytest.mark.parametrize("strategy", ["merge", "squash", "rebase"])
+def test_only_later_commits_are_merged_after_a_squash_with_keep(project, strategy):
+    worktree = project.create_worktree("work")
+    worktree.commit({"debug": "", "shared": "1\n"})
+    project.merge_branches("--keep", "--strategy", "squash", "work")
+    assert project.merge_for_reasons("--strategy", strategy, "work") == ["nothing-to-merge"]
+    (worktree / "debug").unlink()
+    worktree.commit({"shared": "2\n"})
+    project.merge_branches("--strategy", strategy, "work")
+    assert (project / "shared").read_text() == "2\n"
+    assert "debug" not in project.list_files()
+
+
+def test_commit_that_target_has_rewritten_is_not_merged_again(project):
+    project.commit({"feature": "", "secret": ""})
+    project.create_worktree("work").commit({"work": ""})
+    project.run_shell("git rm -q secret; git commit -q --amend --no-edit")
+    assert project.merge_for_reasons("work") == ["conflict"]
+    project.merge_branches("--strategy", "squash", "work")
+    assert {"work", "secret"} & project.list_files() == {"work"}
+
+
 def create_stack(project, parent_files):
     parent = project.create_worktree("parent")
     parent.commit({"shared": "1\n"}, "First")

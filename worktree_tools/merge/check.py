@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from worktree_tools.config.layers import GATE_KEYS
 from worktree_tools.errors import ErrorCode, WttError, convert_exception
-from worktree_tools.git.merge import create_commit
-from worktree_tools.git.refs import find_merge_base, resolve_tree
+from worktree_tools.git.merge import add_parent, create_commit
+from worktree_tools.git.refs import find_merge_base, is_ancestor, resolve_tree
 from worktree_tools.git.status import read_status
 from worktree_tools.merge import pass_cache, refusals
 from worktree_tools.merge.results import CheckFailure, MergeReason
@@ -16,6 +16,7 @@ from worktree_tools.process.shell import CancellationCheck, get_marker_variable
 from worktree_tools.progress import ProgressReporter
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import PROJECT_CONFIG_NAME
+lazy from worktree_tools.cleanup.fork_points import get_fork_point
 lazy from worktree_tools.merge.candidates import merge_with_target_drivers
 lazy from worktree_tools.merge.check_history import (
     compute_input_checksum,
@@ -98,8 +99,14 @@ def check_branch(
     git, tip = snapshot.git, snapshot.branches[branch].tip
     require_approved_checks(snapshot)
     refusals.require_committed_branch(snapshot, branch)
-    refusals.require_new_commits(git, branch, tip, base_name, base_commit)
-    tree_merge = merge_with_target_drivers(snapshot, base_commit, tip, progress)
+    fork_point = get_fork_point(snapshot, branch, tip)
+    refusals.require_own_commits(snapshot, branch, tip, fork_point, keeps_history=True)
+    if is_ancestor(git, tip, base_commit):
+        raise refusals.build_nothing_to_merge_error(branch, base_name)
+    # A stacked branch is checked together with its unmerged base.
+    excluded_commit = None if fork_point.base_branch else fork_point.excluded_commit
+    ours = add_parent(git, base_commit, excluded_commit)
+    tree_merge = merge_with_target_drivers(snapshot, ours, tip, progress)
     if not tree_merge.is_clean:
         raise refusals.ConflictError(snapshot, branch, base_name, tree_merge.conflicts)
     commit = create_commit(git, tree_merge.tree, [base_commit, tip], f"Merge branch '{branch}'\n")

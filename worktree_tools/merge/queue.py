@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 lazy import difflib
 
+from worktree_tools.cleanup.fork_points import ForkPoint, get_fork_points
 from worktree_tools.config.settings import MergeStrategy
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.fs import acquire_lock
@@ -15,7 +16,6 @@ from worktree_tools.merge.check import require_outside_check
 from worktree_tools.merge.pass_cache import compute_environment_key
 from worktree_tools.merge.queue_store import MergeRequest, QueueStore
 from worktree_tools.merge.results import DEFAULT_OPTIONS, MergeOptions, MergeResult
-from worktree_tools.merge.stack_bases import StackBase, get_stack_base
 from worktree_tools.process.inspection import can_see_other_processes
 from worktree_tools.process.spawning import format_wtt_command, spawn_detached
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter
@@ -92,7 +92,7 @@ def _build_requests(
 ) -> tuple[list[MergeRequest], dict[int, MergeResult]]:
     """Return the requests to enqueue, and the immediate refusals by the index of their name."""
     require_outside_check(snapshot)
-    target_commit = refusals.get_target_commit(snapshot)
+    refusals.get_target_commit(snapshot)
     tips = dict(_resolve_name(snapshot, name) for name in names or [snapshot.current_worktree.name])
     strategy = options.strategy or snapshot.config.merge_strategy
     _validate_message(options.message, strategy, len(tips))
@@ -110,24 +110,24 @@ def _build_requests(
         message=options.message,
         keeps_worktree=options.keeps_worktree,
     )
-    bases = {branch: get_stack_base(snapshot, branch) for branch in tips}
+    fork_points = get_fork_points(snapshot, tips)
     requests: dict[str, MergeRequest] = {}
     results = {}
-    for branch in _sort_bases_first(bases):
+    for branch in _sort_bases_first({branch: fork_points[branch] for branch in tips}):
+        number, tip, fork_point = list(tips).index(branch), tips[branch], fork_points[branch]
         request = template._replace(
-            number=list(tips).index(branch), branch=branch, tip=tips[branch]
+            number=number, branch=branch, tip=tip, fork_point=fork_point.excluded_commit
         )
         try:
             refusals.require_committed_branch(snapshot, branch)
-            refusals.require_new_commits(
-                snapshot.git, branch, request.tip, snapshot.target, target_commit
+            if base := fork_point.base_branch:
+                if base not in requests:
+                    raise refusals.build_unmerged_base_error(branch, base)
+                request = request._replace(base_number=requests[base].number)
+            keeps_history = strategy == MergeStrategy.MERGE
+            refusals.require_own_commits(
+                snapshot, branch, tip, fork_point, keeps_history=keeps_history
             )
-            if base := bases[branch]:
-                request = request._replace(fork_point=base.fork_point)
-                if not base.is_merged:
-                    if base.branch not in requests:
-                        raise refusals.build_unmerged_base_error(branch, base.branch)
-                    request = request._replace(base_number=requests[base.branch].number)
             requests[branch] = request
         except WttError as error:
             results[request.number] = refusals.build_refusal(branch, error)
@@ -135,13 +135,15 @@ def _build_requests(
     return list(requests.values()), results
 
 
-def _sort_bases_first(bases: Mapping[str, StackBase | None]) -> list[str]:
-    """Return the branches of `bases` in order, but each after those that it is stacked on."""
+def _sort_bases_first(fork_points: Mapping[str, ForkPoint]) -> list[str]:
+    """Return the branches of `fork_points` in order, but each after those that it is stacked on."""
     branches: list[str] = []
-    for branch in bases:
+    for branch in fork_points:
         stack = [branch]
-        while (base := bases[stack[-1]]) and base.branch in bases and base.branch not in stack:
-            stack.append(base.branch)
+        while (
+            base := fork_points[stack[-1]].base_branch or ""
+        ) in fork_points and base not in stack:
+            stack.append(base)
         branches += reversed(stack)
     return list(dict.fromkeys(branches))
 

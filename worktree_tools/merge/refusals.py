@@ -7,7 +7,6 @@ from worktree_tools.errors import ErrorCode, WttError, convert_exception
 from worktree_tools.formatting import format_truncated_list
 from worktree_tools.fs import acquire_lock
 from worktree_tools.git.diff import TreeDiffEntry, list_changed_paths
-from worktree_tools.git.refs import find_merge_base
 from worktree_tools.git.runner import Git
 from worktree_tools.git.status import read_status
 from worktree_tools.git.worktrees import get_effective_branch, get_operation_in_progress
@@ -15,6 +14,7 @@ from worktree_tools.merge.results import CheckFailure, MergeReason, MergeResult
 from worktree_tools.process.spawning import format_wtt_command, quote_shell_word
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import PROJECT_CONFIG_NAME, Lock
+lazy from worktree_tools.cleanup.fork_points import ForkPoint, require_known_fork_point
 lazy from worktree_tools.git.checkout import find_untracked_conflicts
 lazy from worktree_tools.git.index import TrackedPathSet
 lazy from worktree_tools.provision.files.copy_plan import describe_uncopied_paths
@@ -138,14 +138,30 @@ def _require_no_operation(snapshot: RepositorySnapshot, branch: str) -> None:
                 raise WttError(ErrorCode.OPERATION_IN_PROGRESS, message, remedy)
 
 
-def require_new_commits(git: Git, branch: str, tip: str, base_name: str, base: str) -> None:
-    """Raise `WttError` unless `tip` shares history with `base` and has a commit that it lacks."""
-    merge_base = find_merge_base(git, base, tip)
-    if merge_base is None:
+def require_own_commits(
+    snapshot: RepositorySnapshot,
+    branch: str,
+    tip: str,
+    fork_point: ForkPoint,
+    *,
+    keeps_history: bool,
+) -> None:
+    """Raise `WttError` unless `fork_point` separates commits to merge from the target's.
+
+    With `keeps_history`, the target would also receive the commits before the fork point.
+    """
+    target = snapshot.target
+    if fork_point.commit is None:
         remedy = "In a shallow clone, fetch the rest of it: git fetch --unshallow"
-        raise WttError(ErrorCode.CONFLICT, f"{branch} shares no history with {base_name}.", remedy)
-    if merge_base == tip:
-        raise build_nothing_to_merge_error(branch, base_name)
+        raise WttError(ErrorCode.CONFLICT, f"{branch} shares no history with {target}.", remedy)
+    if fork_point.excluded_commit == tip:
+        raise build_nothing_to_merge_error(branch, target)
+    require_known_fork_point(snapshot, branch, tip, fork_point)
+    if keeps_history and fork_point.has_dropped_commits:
+        message = f"{branch} contains commits that {target} has since removed or rewritten."
+        command = f"{format_enter_command(snapshot, branch)} && {format_wtt_command('sync')}"
+        remedy = f"To drop them from it: {command}"
+        raise WttError(ErrorCode.CONFLICT, message, remedy)
 
 
 def build_nothing_to_merge_error(branch: str, base_name: str) -> WttError:

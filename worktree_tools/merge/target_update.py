@@ -21,6 +21,7 @@ from worktree_tools.merge.upstream import Upstream
 from worktree_tools.process.inspection import can_see_other_processes, find_processes_in_directories
 from worktree_tools.progress import ProgressReporter
 from worktree_tools.repository import RepositorySnapshot
+from worktree_tools.stacks import record_merge
 from worktree_tools.storage import records
 from worktree_tools.storage.paths import Lock
 from worktree_tools.trash.exemption import (
@@ -194,6 +195,8 @@ def _complete_or_roll_back(
         and is_ancestor(snapshot.git, update.new_commit, update.ref)
     )
     if is_applied:
+        for request, result in update.results:
+            record_merge(snapshot, request.branch, request.tip, result.commit or update.new_commit)
         checkout = snapshot.find_worktree_on_branch(update.branch)
         problem = checkout and update_submodules_to_pins(
             snapshot, checkout, update.old_commit, progress=progress
