@@ -198,7 +198,11 @@ def build_failing_target_error(
     message += f"\n{target} itself fails at this step, without {branch}."
     if uncopied_paths := describe_uncopied_paths(snapshot, output=failure.detail):
         message += f"\n{uncopied_paths}"
-    return WttError(failure.reason, message, f"Fix {target} first, or merge a branch that does.")
+    command = (
+        f"{format_enter_command(snapshot, target)} && {format_wtt_command('check', '--fresh')}"
+    )
+    remedy = f"Fix the cause, or merge a branch that fixes it. To reproduce: {command}"
+    return WttError(failure.reason, message, remedy)
 
 
 def build_refusal(branch: str, cause: WttError | OSError) -> MergeResult:
