@@ -77,7 +77,10 @@ class CandidateBuilder:
                 [parent] if request.strategy == MergeStrategy.SQUASH else [parent, request.tip]
             )
             message = _apply_commit_message_hook(
-                git, request, self._build_message(base), self._snapshot.config.timeout_seconds
+                git,
+                request.branch,
+                self._build_message(base),
+                self._snapshot.config.timeout_seconds,
             )
             is_signed = is_signing_enabled(self._snapshot, request)
             commit = create_commit(
@@ -176,23 +179,15 @@ def _format_squash_message(messages: Sequence[str]) -> str:
     return "\n\n".join([first, *(f"* {message}" for message in others)]) + "\n"
 
 
-# A bisection builds a branch's commit several times, and the hook runs once for it.
-_hook_messages: dict[tuple[str, str, str], str] = {}
-
-
-def _apply_commit_message_hook(
-    git: Git, request: MergeRequest, message: str, timeout: float
-) -> str:
+@cache  # A bisection builds a branch's commit several times.
+def _apply_commit_message_hook(git: Git, branch: str, message: str, timeout: float) -> str:
     """Return `message` as the user's commit-msg hook leaves it, or raise `WttError`."""
-    if (key := (request.ticket, request.branch, message)) not in _hook_messages:
-        try:
-            _hook_messages[key] = run_commit_message_hook(git, message, timeout=timeout)
-        except GitError as error:
-            subject = message.partition("\n")[0]
-            command = format_wtt_command("merge", "-m", "MESSAGE", request.branch)
-            raise WttError(
-                ErrorCode.NOT_READY,
-                f"The commit-msg hook rejected the message {subject!r}:\n{error.stderr}",
-                f"Give another message: {command}",
-            ) from error
-    return _hook_messages[key]
+    try:
+        return run_commit_message_hook(git, message, timeout=timeout)
+    except GitError as error:
+        subject = message.partition("\n")[0]
+        raise WttError(
+            ErrorCode.NOT_READY,
+            f"The commit-msg hook rejected the message {subject!r}:\n{error.stderr}",
+            f"Give another message: {format_wtt_command('merge', '-m', 'MESSAGE', branch)}",
+        ) from error
