@@ -84,6 +84,9 @@ class WttError(Exception):
         self.message = message
         self.remedy = remedy
 
+    def __reduce__(self) -> tuple[type[WttError], tuple[StrEnum, str, str]]:
+        return WttError, (self.code, self.message, self.remedy)  # For a worker process's result.
+
     def __str__(self) -> str:
         return f"{self.message}\n{self.remedy}"
 

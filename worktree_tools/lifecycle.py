@@ -15,7 +15,7 @@ lazy from worktree_tools.cleanup.evaluation import inspect_histories, save_local
 lazy from worktree_tools.git.index import start_ignored_listing
 lazy from worktree_tools.git.remotes import fetch_remote, list_remotes
 lazy from worktree_tools.process.caller import format_approval_remedy
-lazy from worktree_tools.provision.create import WorktreeRequest, add_branch_worktree
+lazy from worktree_tools.provision.create import AddedWorktree, WorktreeRequest, add_branch_worktree
 lazy from worktree_tools.provision.prebuilt.source_comparison import start_source_comparisons
 lazy from worktree_tools.provision.setup import SetupResult, set_up_worktree
 lazy from worktree_tools.provision.transfer import carry_changes
@@ -46,17 +46,10 @@ def create_and_set_up_worktree(
     if carry_from and start_point is None:
         start_point = carry_from.head
     request = WorktreeRequest(name, start_point, always_new_branch, is_stacked, sparse_directories)
-    if "worktree.root" in snapshot.config.unapproved_keys:
-        progress.report_message(f"`worktree.root` is not approved. {format_approval_remedy()}")
     with start_source_comparisons(snapshot), _start_source_listing(snapshot) as ignored_listing:
-        if snapshot.config.workflow is Workflow.PULL_REQUEST and not carry_from:
-            _fetch_target_remote(snapshot, progress)
-        with hold_foreground_lock(snapshot.paths):
-            snapshot, worktree, is_resumed, uses_spare_checkouts = add_branch_worktree(
-                snapshot, request, progress
-            )
-        if get_current_session_id():
-            record_created_worktree(snapshot.paths, worktree.path)
+        snapshot, worktree, is_resumed, uses_spare_checkouts = add_requested_worktree(
+            snapshot, request, progress, should_fetch=not carry_from
+        )
         if carry_from and not is_resumed:
             carry_changes(carry_from, worktree)
         result = set_up_worktree(
@@ -69,6 +62,25 @@ def create_and_set_up_worktree(
         )
     run_post_setup_steps(snapshot, worktree.path)
     return result
+
+
+def add_requested_worktree(
+    snapshot: RepositorySnapshot,
+    request: WorktreeRequest,
+    progress: ProgressReporter,
+    *,
+    should_fetch: bool = True,
+) -> AddedWorktree:
+    """Add a worktree that is not yet set up, as one that the calling session has created."""
+    if "worktree.root" in snapshot.config.unapproved_keys:
+        progress.report_message(f"`worktree.root` is not approved. {format_approval_remedy()}")
+    if should_fetch and snapshot.config.workflow is Workflow.PULL_REQUEST:
+        _fetch_target_remote(snapshot, progress)
+    with hold_foreground_lock(snapshot.paths):
+        added = add_branch_worktree(snapshot, request, progress)
+    if get_current_session_id():
+        record_created_worktree(snapshot.paths, added.worktree.path)
+    return added
 
 
 def run_post_setup_steps(snapshot: RepositorySnapshot, worktree_path: Path) -> None:

@@ -35,6 +35,7 @@ from worktree_tools.provision.worker_control import request_worker_run
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.journal import EventKind, record_event
 from worktree_tools.storage.paths import Lock
+from worktree_tools.storage.task_directory import remove_empty_task_directory
 from worktree_tools.trash.entry import EntryPhase, TrashEntry, generate_entry_id
 from worktree_tools.trash.transaction import (
     list_storage_directories,
@@ -74,6 +75,7 @@ def remove_worktrees(
         result = try_inspection(_tear_down_and_remove, snapshot, worktree, options, progress)
         if isinstance(result, RemovedWorktree):
             removed.append(result)
+            remove_empty_task_directory(worktree.path.parent)
         elif isinstance(result, WttError):
             skipped.append(build_skipped_for_error(worktree, result))
         elif result:
@@ -81,6 +83,14 @@ def remove_worktrees(
     if removed:
         request_worker_run(snapshot)
     return RemovalReport(removed, skipped)
+
+
+def find_removal_refusal(
+    snapshot: RepositorySnapshot, worktree: Worktree, options: RemovalOptions
+) -> SkippedWorktree | None:
+    """Return why `remove_worktrees` would keep `worktree` now. Change nothing."""
+    result, _ = _evaluate_again(snapshot, worktree, options)
+    return result if isinstance(result, SkippedWorktree) else None
 
 
 def _tear_down_and_remove(

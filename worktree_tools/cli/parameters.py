@@ -3,6 +3,7 @@
 import os
 
 import click
+lazy from click.shell_completion import CompletionItem
 
 from worktree_tools.errors import WttError
 lazy from worktree_tools.git.sparse import list_tree_directories
@@ -42,6 +43,16 @@ sparse_option = click.option(
     metavar="DIR...",
     shell_complete=complete_directories,
     help="Check out only these directories and the top-level files.",
+)
+
+
+repository_option = click.option(
+    "--repo",
+    "repository_paths",
+    multiple=True,
+    metavar="PATH",
+    shell_complete=lambda ctx, param, prefix: [CompletionItem(prefix, type="dir")],
+    help="Act on this repository, in a task directory with the others. May be repeated.",
 )
 
 

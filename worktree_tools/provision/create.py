@@ -43,6 +43,7 @@ class WorktreeRequest(NamedTuple):
     always_new_branch: bool = False  # `name` may be a title, and gets a number if it is in use.
     is_stacked: bool = False  # `start_point` is recorded as the base of the branch.
     sparse_directories: Sequence[str] = ()  # Relative to the top of the repository.
+    path: Path | None = None  # By default, a new directory in the worktree root.
 
 
 class AddedWorktree(NamedTuple):
@@ -72,13 +73,15 @@ def add_branch_worktree(
             ]
             snapshot = snapshot.reload() if repaired_paths else snapshot
             if existing_worktree := snapshot.find_worktree_on_branch(branch.name):
+                if request.path:
+                    raise _build_checked_out_error(existing_worktree)
                 if existing_worktree.path in repaired_paths:
                     return AddedWorktree(snapshot, existing_worktree)
                 _require_failed_setup(existing_worktree)
                 return AddedWorktree(snapshot, existing_worktree, is_resumed=True)
             commit = branch.start_point or snapshot.branches[branch.name].tip
             directories = _select_sparse_directories(snapshot, commit, request.sparse_directories)
-            path = _prepare_worktree_path(snapshot, branch.name)
+            path = request.path or prepare_worktree_path(snapshot, branch.name)
             stack.enter_context(_create_branch_with_rollback(snapshot, branch))
             if request.is_stacked and request.start_point:
                 record_stack_base(snapshot, branch.name, request.start_point)
@@ -177,10 +180,14 @@ def _require_failed_setup(worktree: Worktree) -> None:
     record = load_setup_record(WorktreePaths(worktree.git_directory))
     failure_codes = [failure.code for failure in record.failures] if record else []
     if worktree.is_missing or FindingCode.SETUP_FAILED not in failure_codes:
-        message = f"{worktree.branch} is already checked out in {worktree.path}."
-        setup_command = format_wtt_command("setup", worktree.path)
-        remedy = f"Work there, or choose another name. `{setup_command}` sets it up."
-        raise WttError(ErrorCode.ALREADY_CHECKED_OUT, message, remedy)
+        raise _build_checked_out_error(worktree)
+
+
+def _build_checked_out_error(worktree: Worktree) -> WttError:
+    message = f"{worktree.branch} is already checked out in {worktree.path}."
+    setup_command = format_wtt_command("setup", worktree.path)
+    remedy = f"Work there, or choose another name. `{setup_command}` sets it up."
+    return WttError(ErrorCode.ALREADY_CHECKED_OUT, message, remedy)
 
 
 def _get_directory_name(snapshot: RepositorySnapshot, branch_name: str) -> str:
@@ -188,7 +195,7 @@ def _get_directory_name(snapshot: RepositorySnapshot, branch_name: str) -> str:
     return short_name.replace("/", "-")
 
 
-def _prepare_worktree_path(snapshot: RepositorySnapshot, branch_name: str) -> Path:
+def prepare_worktree_path(snapshot: RepositorySnapshot, branch_name: str) -> Path:
     """Return an unused path. A worktree root inside the main checkout is created as ignored."""
     root, main_worktree = snapshot.worktree_root, snapshot.main_worktree
     if main_worktree and root.is_relative_to(main_worktree.path) and not root.exists():

@@ -1,7 +1,7 @@
 """`wtt run`: a command with its own session, in its own worktree or under the lease."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
@@ -11,23 +11,37 @@ from worktree_tools.agents.launch import (
     find_launch_warning,
     require_enforced_read_only,
 )
+from worktree_tools.agents.multi_repository import (
+    create_task_directory,
+    find_members,
+    read_repositories,
+)
 from worktree_tools.agents.notes import FEEDBACK_VARIABLE
 from worktree_tools.agents.sessions import SessionScope, find_scope, require_current_scope
-from worktree_tools.agents.tasks import task_completion
+from worktree_tools.agents.tasks.task_completion import (
+    Member,
+    clean_up_members,
+    is_refused,
+    merge_members,
+    write_feedback,
+)
 from worktree_tools.agents.tasks.task_process import TaskCommand, run_task_command
 from worktree_tools.cleanup.results import RemovalReport
 from worktree_tools.config.settings import Workflow
 from worktree_tools.errors import ErrorCode, WttError
+from worktree_tools.git.worktrees import Worktree
 from worktree_tools.lifecycle import create_and_set_up_worktree
 from worktree_tools.merge.results import MergeResult
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.progress import ProgressReporter
 from worktree_tools.provision.branch_selection import build_task_branch_name
+from worktree_tools.provision.create import WorktreeRequest
 from worktree_tools.provision.environment import build_command_environment
 from worktree_tools.provision.setup import SetupResult
 from worktree_tools.repository import RepositorySnapshot, read_repository_snapshot
 from worktree_tools.storage.paths import PROJECT_CONFIG_NAME
 from worktree_tools.storage.sessions import Session, derive_title, generate_session_id
+from worktree_tools.storage.task_directory import is_task_directory
 
 
 class Isolation(StrEnum):
@@ -46,6 +60,7 @@ class TaskOptions(NamedTuple):
     retry_count: int
     stdout_to_stderr: bool
     sparse_directories: Sequence[str] = ()
+    repository_paths: Sequence[str] = ()
 
 
 class TaskResult(NamedTuple):
@@ -57,26 +72,77 @@ class TaskResult(NamedTuple):
     removal_report: RemovalReport = RemovalReport()
 
 
+class _Workspace(NamedTuple):
+    """Where a task runs."""
+
+    scope: SessionScope
+    snapshots: Sequence[RepositorySnapshot]  # Each is read in one of the task's worktrees.
+    is_new: bool
+    relative_cwd: str = "."
+
+
 def execute_task(
     options: TaskOptions, *, on_setup: Callable[[SetupResult], None], progress: ProgressReporter
 ) -> TaskResult:
     """Run the task, merge it if requested, and clean up. `on_setup` reports a new worktree."""
-    scope = origin = require_current_scope()
-    relative_cwd = os.path.relpath(Path.cwd(), origin.directory)
+    session_id = generate_session_id()
+    name = options.name or f"task-{session_id}"
+    if options.task_id:
+        name = build_task_branch_name(options.task_id, options.name or "")
+    prepare = _prepare_task_directory if options.repository_paths else _prepare_checkout
+    workspace = prepare(options, name, on_setup, progress)
+    scope = workspace.scope
+    members = [Member(s.repository, s.current_worktree) for s in workspace.snapshots]
+    # Other agents are told the title, so it omits the arguments, which may contain keys.
+    title = derive_title(options.name or os.path.basename(options.args[0]))
+    session = Session(
+        scope.store, session_id, title, scope.directory, is_read_only=options.is_read_only
+    )
+    results: list[MergeResult] = []
+    report = RemovalReport()
+    try:
+        if warning := find_launch_warning(options.args, scope.directory):
+            progress.report_message(warning)
+        command = _build_command(options, workspace, session_id)
+        for retries_left in range(options.retry_count, -1, -1):
+            exit_status = run_task_command(scope, session, command, progress)
+            if exit_status or not (options.should_merge and members):
+                break
+            results = merge_members(members, progress)
+            exit_status = int(any(map(is_refused, results)))
+            feedback_path = write_feedback(scope, results) if retries_left else None
+            if not feedback_path:
+                break
+            progress.report_message(f"Running the task again, with the reason in {feedback_path}")
+            env = {**command.env, FEEDBACK_VARIABLE: str(feedback_path)}
+            command = command._replace(env=env, needs_checkpoint=True)
+    finally:
+        if workspace.is_new or results:
+            report = clean_up_members(members, progress, is_owned=workspace.is_new)
+    branch = members[0].initial_worktree.branch if members else None
+    return TaskResult(session_id, scope.directory, branch, exit_status, results, report)
+
+
+def _prepare_checkout(
+    options: TaskOptions,
+    name: str,
+    on_setup: Callable[[SetupResult], None],
+    progress: ProgressReporter,
+) -> _Workspace:
+    scope = require_current_scope()
+    relative_cwd = os.path.relpath(Path.cwd(), scope.directory)
     snapshot = None
     if options.worktree_name is not None:
-        snapshot = _read_worktree_snapshot(options.worktree_name)
+        snapshot = _read_worktree_snapshot(
+            read_repository_snapshot().resolve_worktree(options.worktree_name)
+        )
         scope = find_scope(snapshot.current_worktree.path)
-    elif not origin.store.is_user_store():
-        snapshot = read_repository_snapshot(origin.directory)
+    elif not scope.store.is_user_store():
+        snapshot = read_repository_snapshot(scope.directory)
     is_isolated = _needs_worktree(options, snapshot)
     if options.is_read_only:
         require_enforced_read_only(options.args, scope.directory)
-    session_id = generate_session_id()
     if snapshot and is_isolated:
-        name = options.name or f"task-{session_id}"
-        if options.task_id:
-            name = build_task_branch_name(options.task_id, options.name or "")
         setup = create_and_set_up_worktree(
             snapshot,
             name,
@@ -86,44 +152,41 @@ def execute_task(
         )
         on_setup(setup)
         scope, snapshot = find_scope(setup.path), read_repository_snapshot(setup.path)
-    worktree = snapshot.current_worktree if snapshot and scope.git_directory else None
-    # Other agents are told the title, so it omits the arguments, which may contain keys.
-    title = derive_title(options.name or os.path.basename(options.args[0]))
-    session = Session(
-        scope.store, session_id, title, scope.directory, is_read_only=options.is_read_only
-    )
-    if warning := find_launch_warning(options.args, scope.directory):
-        progress.report_message(warning)
-    results: list[MergeResult] = []
-    report = RemovalReport()
-    try:
-        command = _build_command(options, scope, session_id, relative_cwd, snapshot)
-        command = command._replace(needs_checkpoint=not is_isolated)
-        for retries_left in range(options.retry_count, -1, -1):
-            exit_status = run_task_command(scope, session, command, progress)
-            if exit_status or not (options.should_merge and snapshot and worktree):
-                break
-            results = task_completion.deliver_branch(snapshot.repository, worktree, progress)
-            exit_status = int(any(result.reason or result.pushed is False for result in results))
-            feedback_path = task_completion.write_feedback(scope, results) if retries_left else None
-            if not feedback_path:
-                break
-            progress.report_message(f"Running the task again, with the reason in {feedback_path}")
-            env = {**command.env, FEEDBACK_VARIABLE: str(feedback_path)}
-            command = command._replace(env=env, needs_checkpoint=True)
-    finally:
-        if snapshot and worktree and (is_isolated or results):
-            report = task_completion.clean_up_task_worktree(
-                snapshot.repository, worktree, progress, is_owned=is_isolated
-            )
-    branch = worktree.branch if worktree else None
-    return TaskResult(session_id, scope.directory, branch, exit_status, results, report)
+    snapshots = [snapshot] if snapshot and scope.git_directory else []
+    return _Workspace(scope, snapshots, is_isolated, relative_cwd)
 
 
-def _read_worktree_snapshot(name: str) -> RepositorySnapshot:
-    worktree = read_repository_snapshot().resolve_worktree(name)
+def _prepare_task_directory(
+    options: TaskOptions,
+    name: str,
+    on_setup: Callable[[SetupResult], None],
+    progress: ProgressReporter,
+) -> _Workspace:
+    repositories = read_repositories(options.repository_paths)
+    if options.worktree_name is None:
+        request = WorktreeRequest(name, always_new_branch=True)
+        task = create_task_directory(repositories, request, progress)
+        for setup in task.members:
+            on_setup(setup)
+        snapshots = [read_repository_snapshot(setup.path) for setup in task.members]
+        return _Workspace(find_scope(task.path), snapshots, is_new=True)
+    worktrees = [worktree for _, worktree in find_members(repositories, options.worktree_name)]
+    directory = worktrees[0].path.parent
+    if not is_task_directory(directory) or any(w.path.parent != directory for w in worktrees):
+        message = f"The worktrees for {options.worktree_name!r} are not in one task directory."
+        remedy = "Omit `--repo` to run in one of them, or `--in` to create a task directory."
+        raise WttError(ErrorCode.UNKNOWN_WORKTREE, message, remedy)
+    if options.is_read_only:
+        require_enforced_read_only(options.args, directory)
+    snapshots = list(map(_read_worktree_snapshot, worktrees))
+    return _Workspace(find_scope(directory), snapshots, is_new=False)
+
+
+def _read_worktree_snapshot(worktree: Worktree) -> RepositorySnapshot:
     if worktree.is_missing:
-        message = f"The directory of the worktree {name!r}, {worktree.path}, no longer exists."
+        message = (
+            f"The directory of the worktree {worktree.name!r}, {worktree.path}, no longer exists."
+        )
         remedy = f"`{format_wtt_command('list')}` shows the worktrees."
         raise WttError(ErrorCode.DIRECTORY_MISSING, message, remedy)
     return read_repository_snapshot(worktree.path)
@@ -153,20 +216,27 @@ def _needs_worktree(options: TaskOptions, snapshot: RepositorySnapshot | None) -
     return False
 
 
-def _build_command(
-    options: TaskOptions,
-    scope: SessionScope,
-    session_id: str,
-    relative_cwd: str,
-    snapshot: RepositorySnapshot | None,
-) -> TaskCommand:
+def _build_command(options: TaskOptions, workspace: _Workspace, session_id: str) -> TaskCommand:
     args = build_task_args(options.args, is_read_only=options.is_read_only)
-    cwd = scope.directory / relative_cwd
+    directory = workspace.scope.directory
+    cwd = directory / workspace.relative_cwd
     # Some agents read their hooks only from the directory that they start in.
-    cwd = cwd if cwd.is_dir() and not options.is_read_only else scope.directory
-    env = dict(os.environ)
-    if snapshot and scope.git_directory:
-        env = build_command_environment(snapshot, snapshot.current_worktree)
+    cwd = cwd if cwd.is_dir() and not options.is_read_only else directory
+    environments = [build_command_environment(s, s.current_worktree) for s in workspace.snapshots]
+    env = environments[0] if workspace.scope.git_directory else _combine_environments(environments)
     env |= {"WTT_SESSION": session_id, "PWD": str(cwd)}
     env.pop(FEEDBACK_VARIABLE, None)  # It belongs to an enclosing task.
-    return TaskCommand(args, cwd, env, options.stdout_to_stderr, needs_checkpoint=True)
+    return TaskCommand(args, cwd, env, options.stdout_to_stderr, not workspace.is_new)
+
+
+def _combine_environments(environments: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """Return the caller's variables, each with the value that a member has changed it to.
+
+    A variable for which the members need different values, such as a port, is left unset.
+    """
+    combined = {}
+    for name, value in os.environ.items():
+        changed_values = [env.get(name) for env in environments if env.get(name) != value]
+        if name == "PATH" or len(set(changed_values)) < 2:
+            combined[name] = next(iter(changed_values), value)
+    return {name: value for name, value in combined.items() if value is not None}

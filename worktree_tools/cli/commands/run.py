@@ -3,7 +3,12 @@ import click
 from worktree_tools.agents.tasks.task import Isolation, TaskOptions, execute_task
 from worktree_tools.cli.console import ConsoleReporter, print_message
 from worktree_tools.cli.output import CommandOutput, define_command, is_json_requested
-from worktree_tools.cli.parameters import SparseCommand, complete_worktree_names, sparse_option
+from worktree_tools.cli.parameters import (
+    SparseCommand,
+    complete_worktree_names,
+    repository_option,
+    sparse_option,
+)
 from worktree_tools.cli.views.removal import serialize_removal_report
 from worktree_tools.cli.views.setup import report_setup_result
 from worktree_tools.merge.results import serialize_merge_result
@@ -13,7 +18,8 @@ from worktree_tools.provision.setup import SetupResult
 @define_command(
     "run",
     example='wtt run --task 42 --name "Fix export" --merge --retries 2 -- claude\n'
-    "wtt run --in fix-export -- codex\nwtt run --read-only -- codex",
+    "wtt run --in fix-export -- codex\nwtt run --read-only -- codex\n"
+    "wtt run --repo api --repo web --merge -- claude",
     cls=SparseCommand,
     context_settings={"allow_interspersed_args": False},
 )
@@ -42,6 +48,7 @@ from worktree_tools.provision.setup import SetupResult
     help="If the merge is refused, run it again up to N times, with WTT_FEEDBACK set.",
 )
 @sparse_option
+@repository_option
 @click.argument("args", nargs=-1, required=True, metavar="-- CMD...", type=click.UNPROCESSED)
 def run_task(
     name: str | None,
@@ -52,12 +59,14 @@ def run_task(
     merge: bool,
     retry_count: int,
     sparse_directories: tuple[str, ...],
+    repository_paths: tuple[str, ...],
     args: tuple[str, ...],
 ) -> CommandOutput:
     """Run an agent or any command as a task.
 
     The command keeps the terminal, and `wtt run` exits with its status. If it leaves no commit and
-    no file, its worktree and branch are removed.
+    no file, its worktree and branch are removed. With --repo, --merge merges the repositories in
+    the given order, and stops at the first refusal.
     """
     if read_only and merge:
         raise click.UsageError("A --read-only task has nothing to --merge.")
@@ -65,6 +74,10 @@ def run_task(
         raise click.UsageError("--retries repeats a task whose merge is refused, so add --merge.")
     if worktree_name is not None and (isolation or task_id):
         raise click.UsageError("--in uses an existing worktree, so omit --isolation and --task.")
+    if repository_paths and (sparse_directories or isolation is Isolation.INPLACE):
+        raise click.UsageError("--repo creates full worktrees, so omit --sparse and --isolation.")
+    if repository_paths and read_only and worktree_name is None:
+        raise click.UsageError("--read-only creates no task directory, so name one with --in.")
     if sparse_directories:
         if worktree_name is not None or isolation is Isolation.INPLACE:
             raise click.UsageError("--sparse creates a worktree, so omit --in and --isolation.")
@@ -80,6 +93,7 @@ def run_task(
         retry_count,
         is_json_requested(),
         sparse_directories,
+        repository_paths,
     )
     result = execute_task(options, on_setup=_report_worktree, progress=ConsoleReporter())
     data = {

@@ -13,6 +13,7 @@ from worktree_tools.provision.dependencies.projects import is_sample_project
 from worktree_tools.provision.files.copy_plan import build_source_plan
 from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.repository import RepositorySnapshot
+from worktree_tools.storage.task_directory import is_task_directory, list_task_members
 
 
 def link_path_dependencies(context: SetupContext) -> None:
@@ -28,6 +29,8 @@ def link_path_dependencies(context: SetupContext) -> None:
         {p for project in projects for p in project.list_external_path_dependencies()}
     ):
         link, target = (Path(os.path.normpath(c / path)) for c in (context.checkout, source))
+        if any(map(link.is_relative_to, list_task_members(context.checkout.parent))):
+            continue  # The task has its own worktree of that repository.
         if not target.exists():
             continue  # The package manager reports it, as it would in the source.
         if _may_create_link(context, link) and not source.is_relative_to(target):
@@ -71,7 +74,8 @@ def _may_create_link(context: SetupContext, link: Path) -> bool:
     if link.parent == context.snapshot.worktree_root:
         return True
     is_sibling = link.parent == context.checkout.parent
-    return is_sibling and not context.snapshot.find_containing_worktree(link.parent)
+    is_in_checkout = context.snapshot.find_containing_worktree(link.parent)
+    return is_sibling and (not is_in_checkout or is_task_directory(link.parent))
 
 
 def _describe_obstacle(context: SetupContext, link: Path, target: Path) -> str:
