@@ -107,7 +107,7 @@ def find_references(
     return [_add_administrator(reference, scope) for reference in references]
 
 
-def mask_password(variable: str, value: str) -> str:
+def mask_password(value: str) -> str:
     """Return `value` with asterisks for the password, if it is a connection string."""
     value = re.sub(r"(?i)\b(password|pwd)=[^;&\s]+", r"\1=***", value)
     match = re.fullmatch(_GO_MYSQL_PATTERN, value) or re.fullmatch(_URL_PATTERN, value)

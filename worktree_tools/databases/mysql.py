@@ -9,6 +9,7 @@ tools drop or report a table that they do not know.
 
 import os
 import re
+import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any
@@ -29,6 +30,7 @@ _MARKER_PROCEDURE = "wtt_marker"
 _PARTIAL_SUFFIX = " (partial)"
 _DEFAULT_SOCKETS = ("/run/mysqld/mysqld.sock", "/tmp/mysql.sock", "/var/lib/mysql/mysql.sock")
 _MAX_STATEMENT_LENGTH = 500_000
+_SESSION_EXIT_SECONDS = 2  # The server may not yet have noticed that a client has exited.
 _SESSION_SETTINGS = (
     "SET time_zone = '+00:00', sql_mode = 'NO_AUTO_VALUE_ON_ZERO', foreign_key_checks = 0, "
     f"sql_quote_show_create = 1, lock_wait_timeout = {LOCK_TIMEOUT_SECONDS}"
@@ -112,8 +114,11 @@ class MysqlClient(Client):
         query = (
             "SELECT 1 FROM information_schema.processlist WHERE db = %s AND id != CONNECTION_ID()"
         )
-        if self._query(query, (name,)):
-            raise DatabaseError("another session is connected to it")
+        deadline = time.monotonic() + _SESSION_EXIT_SECONDS
+        while self._query(query, (name,)):
+            if time.monotonic() > deadline:
+                raise DatabaseError("it is being accessed by other users")
+            time.sleep(0.05)
         self._query(f"DROP DATABASE IF EXISTS {_quote(name)}")
         for grantee in self._list_privileges(name):  # Privileges outlive their database.
             with suppress(pymysql.Error):

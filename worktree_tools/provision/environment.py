@@ -30,15 +30,19 @@ _UNREDIRECTED_NAME = r"_|HOME|PWD|OLDPWD|(WTT|DIRENV|__MISE|_OLD_VIRTUAL)_.*"
 def get_worktree_variables(snapshot: RepositorySnapshot, worktree: Worktree) -> dict[str, str]:
     """Return the `WTT_*` variables, those of the worktree's databases, and `worktree.env`."""
     allocation = get_allocation(snapshot, worktree)
-    templates = {} if worktree == snapshot.source else expand_env_templates(snapshot, worktree)
-    values = get_database_variables(snapshot, worktree, os.environ, templates) | templates
-    return values | {
+    return get_project_variables(snapshot, worktree) | {
         "WTT_PATH": str(worktree.path),
         "WTT_BRANCH": worktree.branch or "",
         "WTT_SOURCE": str(snapshot.source.path) if snapshot.source else "",
         "WTT_SLUG": allocation.slug,
         "WTT_PORT": str(allocation.port),
     }
+
+
+def get_project_variables(snapshot: RepositorySnapshot, worktree: Worktree) -> dict[str, str]:
+    """Return `worktree.env`, and the databases' variables that no env file passes to programs."""
+    templates = {} if worktree == snapshot.source else expand_env_templates(snapshot, worktree)
+    return get_database_variables(snapshot, worktree, os.environ, templates) | templates
 
 
 def expand_env_templates(snapshot: RepositorySnapshot, worktree: Worktree) -> dict[str, str]:

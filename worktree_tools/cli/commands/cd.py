@@ -1,4 +1,5 @@
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from worktree_tools.cli.views.location import build_location_output
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.process.spawning import format_wtt_command
+from worktree_tools.provision.environment import get_project_variables
 from worktree_tools.repository import RepositorySnapshot, read_repository_snapshot
 
 
@@ -32,7 +34,30 @@ def change_directory(name: str | None) -> CommandOutput:
     if sys.stdout.isatty() and not is_json_requested():  # The shell function captures stdout.
         help_command = format_wtt_command("shell-init", "--help")
         print_message(f"Only your shell can change its directory. See `{help_command}`.")
-    return build_location_output(worktree)
+    output = build_location_output(worktree)
+    if shell := os.environ.get("WTT_SHELL"):  # Set by the shell function, which runs the script.
+        return output._replace(text=_build_shell_script(snapshot, worktree, shell))
+    return output
+
+
+def _build_shell_script(snapshot: RepositorySnapshot, worktree: Worktree, shell: str) -> str:
+    """Return commands that enter `worktree` and export its variables until the shell leaves it."""
+
+    def quote(text: str) -> str:
+        # Unlike sh, fish treats a backslash in single quotes as an escape character.
+        return shlex.quote(text.replace("\\", "\\\\") if shell == "fish" else text)
+
+    def format_assignment(key: str, value: str | None) -> str:
+        if value is None:
+            return f"set --erase {key}" if shell == "fish" else f"unset {key}"
+        return f"export {key}={quote(value)}"
+
+    variables = get_project_variables(snapshot, worktree)
+    variables = {key: value for key, value in variables.items() if key.isidentifier()}
+    restore_script = "; ".join(format_assignment(key, os.environ.get(key)) for key in variables)
+    commands = [f"_wtt_enter {quote(str(worktree.path))} {quote(restore_script)}"]
+    commands += [format_assignment(key, value) for key, value in variables.items()]
+    return " && ".join(commands)
 
 
 def _find_previous_worktree(snapshot: RepositorySnapshot) -> Worktree:

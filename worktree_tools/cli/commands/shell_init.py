@@ -8,6 +8,12 @@ from worktree_tools.process.spawning import format_wtt_command
 
 _SCRIPT_DIRECTORY = Path(__file__).parents[1] / "shell"
 _ZSH_COMPINIT = "(( $+functions[compdef] )) || { autoload -Uz compinit && compinit -i; }\n"
+_PROMPT_HOOKS = frozendict(
+    bash="[[ ${PROMPT_COMMAND-} = *_wtt_leave* ]] || "
+    'PROMPT_COMMAND="_wtt_leave${PROMPT_COMMAND:+;$PROMPT_COMMAND}"\n',
+    zsh="autoload -Uz add-zsh-hook && add-zsh-hook precmd _wtt_leave\n",
+    fish="",
+)
 
 
 @define_command(
@@ -20,7 +26,8 @@ _ZSH_COMPINIT = "(( $+functions[compdef] )) || { autoload -Uz compinit && compin
 def print_shell_init(shell: str) -> CommandOutput:
     """Print the shell function for `wtt cd` and `wtt merge`, and tab completion."""
     template = (_SCRIPT_DIRECTORY / ("wtt.fish" if shell == "fish" else "wtt.sh")).read_text()
-    script = template.replace("@PROGRAM@", format_wtt_command()) + _build_completion_script(shell)
+    script = template.replace("@PROGRAM@", format_wtt_command()) + _PROMPT_HOOKS[shell]
+    script += _build_completion_script(shell)
     return CommandOutput({"script": script}, script)
 
 
