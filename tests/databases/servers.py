@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -86,7 +87,8 @@ class DatabaseServer:
 
 
 class PostgresServer(DatabaseServer):
-    scheme, user, stop_signal = "postgresql", "app", 2
+    scheme, user, stop_signal = "postgresql", "app", signal.SIGINT
+    settings = ("-c", "fsync=off")
 
     def initialize(self):
         (self.directory / "password").write_text(PASSWORD)
@@ -94,9 +96,8 @@ class PostgresServer(DatabaseServer):
         self._run(require_program("initdb"), "-U", self.user, "-D", "data", *options)
 
     def build_command(self):
-        settings = ("-c", "fsync=off", "-c", "listen_addresses=127.0.0.1")
-        address = ("-p", str(self.port), "-k", self.directory)
-        return [require_program("postgres"), "-D", "data", *address, *settings]
+        address = ("-h", "127.0.0.1", "-p", str(self.port), "-k", self.directory)
+        return [require_program("postgres"), "-D", "data", *address, *self.settings]
 
     def connect(self, name):
         return psycopg.connect(self.format_url(), dbname=name or "postgres", autocommit=True)
@@ -114,7 +115,7 @@ class PostgresServer(DatabaseServer):
 
 
 class MysqlServer(DatabaseServer):
-    scheme, user, stop_signal = "mysql", "root", 15
+    scheme, user, stop_signal = "mysql", "root", signal.SIGTERM
 
     def initialize(self):
         self._program = shutil.which("mariadbd", path=f"{os.environ['PATH']}:/usr/sbin")
