@@ -5,10 +5,12 @@ import time
 
 import pytest
 
+from tests.snapshots.commands import fill_disk, run_command
 from tests.support import Checkout
+from worktree_tools.agents.checkpointing import start_command
 from worktree_tools.git.runner import Git
 from worktree_tools.repository import read_repository_snapshot
-from worktree_tools.snapshots import store
+from worktree_tools.snapshots import capture, store
 from worktree_tools.snapshots.capture import MAX_FILE_BYTES, create_checkpoint
 from worktree_tools.snapshots.restore import restore_checkpoint
 
@@ -171,7 +173,7 @@ def test_undo_restores_files_before_first_commit(tmp_path):
 
 def test_undo_refuses_without_differing_checkpoint_or_when_branch_is_elsewhere(repo):
     assert repo.run_json("undo", status=1)["error"]["code"] == "nothing-to-undo"
-    assert record_checkpoint(repo) == record_checkpoint(repo)
+    assert record_checkpoint(repo).id == record_checkpoint(repo).id
     assert repo.run_json("undo", status=1)["error"]["code"] == "nothing-to-undo"
     assert repo.run_json("undo", "--to", "9", status=1)["error"]["code"] == "unknown-checkpoint"
     repo.run_shell("git switch -qc other; git worktree add -q ../elsewhere main")
@@ -179,15 +181,188 @@ def test_undo_refuses_without_differing_checkpoint_or_when_branch_is_elsewhere(r
     assert repo.run_git("branch", "--show-current") == "other"
 
 
-def test_checkpoints_over_age_and_count_limits_are_deleted(repo, monkeypatch):
-    monkeypatch.setattr(store, "MAX_CHECKPOINT_COUNT", 3)
-    directory = repo / ".git/wtt/checkpoints"
-    for index in range(24):
-        repo.write_files({"work": str(index)})
+def undo(checkout, *args, **options):
+    return checkout.run_json("undo", *args, **options)
+
+
+def test_undo_restores_ignored_files_but_stores_no_dependencies_or_caches(repo):
+    repo.commit({".gitignore": "node_modules/\n.env\ndata/\n"})
+    files = {".env": "A=1", "data/deep/dev.db": "rows"}
+    repo.write_files(files | {"node_modules/a/index.js": "a", "data/__pycache__/a.pyc": "a"})
+    repo.write_files({"env/pyvenv.cfg": "", "env/.gitignore": "*", "env/lib/six.py": "six"})
+    assert sorted(record_checkpoint(repo).state.files) == sorted(files)
+    repo.run_git("clean", "-qfdx")
+    assert undo(repo)["unrestored"] == ["env/", "node_modules/"]
+    assert {path: (repo / path).read_text() for path in files} == files
+
+
+def test_undo_restores_deleted_dependency_directory_through_setup(repo):
+    repo.write_files({"node_modules/a/index.js": "a"})
+    repo.configure('[worktree]\ncopy = ["node_modules"]')
+    worktree = repo.create_worktree("fix")
+    run_command(worktree, "rm -r node_modules")
+    assert undo(worktree)["unrestored"] == []
+    assert (worktree / "node_modules/a/index.js").read_text() == "a"
+
+
+def test_generated_files_do_not_displace_hand_written_ones(repo, monkeypatch):
+    monkeypatch.setattr(capture, "MAX_FILE_COUNT", 20)
+    repo.write_files({".env": "A=1", "src/draft.py": "mine", "README": "edit"})
+    repo.run_shell("touch -d 2020-01-01 .env src/draft.py")
+    repo.write_files({f"build/{n}": "" for n in range(200)})
+    repo.write_files({f"src/generated/{n // 2}/{n}": "" for n in range(200)})
+    state = record_checkpoint(repo).state
+    assert {".env", "src/draft.py", "README"} <= set(state.files)
+    assert state.omitted_paths == ("build/", "src/")
+
+
+def test_undo_keeps_changes_made_after_the_command(repo):
+    repo.commit({"long": "".join(f"{n}\n" for n in range(20))})
+    repo.run_shell("sed -i 's/^1$/mine/' long; echo draft > draft")
+    run_command(repo, "git reset -q --hard; git clean -qf; echo 1 > created; echo 1 > edited")
+    run_command(repo, "true")
+    repo.run_shell("sed -i 's/^18$/later/' long; echo later | tee new README edited")
+    result = undo(repo)
+    assert (result["deleted"], result["unrestored"]) == (["created"], ["edited"])
+    assert {"mine", "later"} <= set((repo / "long").read_text().split())
+    assert (repo / "draft").read_text() == "draft\n"
+    assert {(repo / path).read_text() for path in ("new", "README", "edited")} == {"later\n"}
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+@pytest.mark.parametrize("options", [(), ("--to", "1")])
+@pytest.mark.parametrize("later", ["wtt merge fix", "git merge -q fix", "session"])
+def test_undo_takes_no_later_commit_off_the_branch(repo, later, options, is_finished):
+    repo.configure("[merge]\nchecks = ['true']\n[cleanup]\nauto = false")
+    repo.add_worktree("fix").commit({"later": "later"})
+    repo.write_files({"draft": "mine"})
+    run_command(repo, "rm draft", is_finished=is_finished)
+    if later == "session":
+        run_command(repo, "git cherry-pick fix", session_id="other")
+        options = ("--to", "1")
+    else:
+        repo.run_shell(later)
+    tip = repo.run_git("rev-parse", "main")
+    undo(repo, *options)
+    assert repo.run_git("rev-parse", "main") == tip
+    assert repo.run_git("status", "--porcelain") == "?? draft"
+
+
+def test_undo_reverses_a_merge_that_the_command_made(repo):
+    repo.add_worktree("fix").commit({"later": "later"})
+    tip = repo.run_git("rev-parse", "main")
+    run_command(repo, "git merge -q fix")
+    assert undo(repo)["deleted"] == ["later"]
+    assert repo.run_git("rev-parse", "main") == tip
+
+
+@pytest.mark.parametrize("command", ["git worktree remove --force {0}", "rm -rf {0}"])
+@pytest.mark.parametrize("arguments", [(), ("fix",)])
+def test_undo_recreates_deleted_worktree(repo, command, arguments):
+    worktree = repo.create_worktree("fix")
+    worktree.commit({"committed": "1"})
+    worktree.run_shell("echo 1 > staged; git add staged; echo 2 >> staged; echo A=1 > .env")
+    expected_state, command = read_exact_state(worktree), command.format(worktree.path)
+    for checkout in (repo, worktree):
+        create_checkpoint(Git.for_work_tree(checkout.path), command, "session")
+    repo.run_shell(command)
+    repo.run_shell("git branch -qD fix; git gc -q --prune=now" if command[0] == "g" else "true")
+    assert len(undo(repo, "--list", "fix")["checkpoints"]) == 1
+    undo(repo, *arguments)
+    assert read_exact_state(worktree)[0] == expected_state[0]
+    assert worktree.run_git("show", ":staged") == "1"
+    assert worktree.run_git("status", "--porcelain", "--branch") == "## fix\nAM staged"
+
+
+def test_undo_restores_worktree_from_the_trash(repo):
+    worktree = repo.add_worktree("fix")
+    repo.run_wtt("remove", "fix")
+    assert undo(repo, "fix")["path"] == str(worktree.path)
+    assert (worktree / "README").exists()
+
+
+def test_undo_restores_submodule_pin_and_edited_submodule_file(repo, tmp_path):
+    library = Checkout.init(tmp_path / "library")
+    library.commit({"version": "2"})
+    repo.run_git("-c", "protocol.file.allow=always", "submodule", "add", library, "library")
+    repo.commit()
+    repo.write_files({"library/notes": "mine"})
+    run_command(repo, "rm library/notes; git -C library checkout -q HEAD~; git commit -qam pin")
+    undo(repo)
+    assert [(repo / "library" / name).read_text() for name in ("version", "notes")] == ["2", "mine"]
+
+
+def test_undo_restores_sqlite_database_without_a_later_log(repo):
+    repo.commit({".gitignore": "dev.db*\n"})
+    repo.write_files({"dev.db": "before"})
+    run_command(repo, "echo after > dev.db; echo after > dev.db-wal")
+    assert undo(repo)["deleted"] == ["dev.db-wal"]
+    assert (repo / "dev.db").read_text() == "before"
+
+
+def test_write_to_a_replaced_file_is_restorable(repo):
+    repo.write_files({"log": "first\n", "other": "same\n"})
+    run_command(repo, "echo second >> log")
+    with (repo / "log").open("a") as replaced, (repo / "other").open("a") as untouched:
+        undo(repo)
+        replaced.write("late\n")
+        untouched.write("late\n")
+    assert (repo / "other").read_text() == "same\nlate\n"
+    undo(repo)
+    assert (repo / "log").read_text() == "first\nsecond\nlate\n"
+
+
+def test_damaged_content_replaces_nothing_and_is_stored_again(repo):
+    repo.write_files({"draft": "mine"})
+    run_command(repo, "echo other > draft")
+    for path in repo.path.glob(".git/worktree-tools-snapshots/*/content/*"):
+        path.write_bytes(b"")
+    assert undo(repo)["unrestored"] == ["draft"]
+    run_command(repo, "rm draft")
+    undo(repo)
+    assert (repo / "draft").read_text() == "other\n"
+
+
+def test_mirror_push_sends_nothing_that_checkpoints_and_trash_protect(any_git, repo, origin):
+    worktree = repo.add_worktree("fix")
+    worktree.commit({"committed": "secret 1"})
+    worktree.run_shell("echo secret 2 > staged; git add staged")
+    object_ids = worktree.run_git("rev-parse", "HEAD", ":staged").split()
+    run_command(worktree, "git reset -q --hard HEAD~")
+    worktree.run_shell("echo secret 3 > trashed; git add trashed")
+    object_ids.append(worktree.run_git("rev-parse", ":trashed"))
+    repo.run_shell("wtt remove --force fix; git push -q --mirror origin")
+    remote = Checkout(repo.run_git("remote", "get-url", "origin"))
+    assert not {*object_ids} & {*remote.run_git("rev-list", "--all", "--objects").split()}
+    assert not {*object_ids[1:]} & {*repo.run_git("rev-list", "--all", "--objects").split()}
+
+
+def test_expiry_enforces_budget_and_age(repo, monkeypatch):
+    monkeypatch.setattr(store, "MAX_STORE_BYTES", 10**6)
+    repo.write_files({"draft": "mine"})
+    run_command(repo, "rm draft")
+    for _ in range(8):
+        (repo / "large").write_bytes(os.urandom(400_000))
         record_checkpoint(repo)
-    assert len(list(directory.glob("*.json"))) == len(list(directory.glob("content/*"))) == 3
+    directory = repo / ".git/worktree-tools-snapshots"
+    assert store.is_expiry_due(repo / ".git")
+    store.expire_checkpoints(repo / ".git")
+    assert not store.is_expiry_due(repo / ".git")
+    assert sum(path.stat().st_size for path in directory.glob("*/content/*")) <= 10**6
+    undo(repo, "--to", "1")
+    assert (repo / "draft").read_text() == "mine"
+
     later_time = time.time() + (store.MAX_AGE_DAYS + 2) * 86400
     monkeypatch.setattr(time, "time", lambda: later_time)
-    record_checkpoint(repo)
-    assert [path.name for path in directory.glob("*.json")] == ["25.json"]
-    assert len(repo.run_git("for-each-ref", "refs/worktree-tools").splitlines()) == 1
+    store.expire_checkpoints(repo / ".git")
+    assert [path.name for path in directory.glob("*/*")] == ["lock"]
+    assert "worktree-tools" not in repo.run_git("for-each-ref")
+
+
+def test_agent_is_told_when_no_checkpoint_can_be_recorded(small_disk, tmp_path):
+    small_disk("4m")
+    repo = Checkout.init(tmp_path / "app-worktrees/app")
+    repo.write_files({"draft": "x" * 10**6})
+    with fill_disk(repo.path.parent, 10**5):
+        message = start_command(Git.for_work_tree(repo.path), "git clean -f", "session")
+    assert "No checkpoint could be recorded" in message

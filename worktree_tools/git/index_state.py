@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 lazy import tempfile
 
-from worktree_tools.git.diff import GITLINK_MODE
-from worktree_tools.git.refs import HeadState, is_null_id, parse_branch_ref
-from worktree_tools.git.runner import Git, GitResult, PendingResult, encode_fields, encode_lines
+from worktree_tools.git.refs import HeadState, parse_branch_ref
+from worktree_tools.git.runner import Git, GitResult, PendingResult, encode_fields
 
 _ABSENT_MODE = "000000"
 # For SHA-1 and for SHA-256.
@@ -30,15 +29,18 @@ class IndexState(NamedTuple):
     head: HeadState
     staged_entries: list[StagedEntry]
     intent_to_add_paths: list[str]
-    # These three exclude submodules and nested repositories.
-    modified_paths: list[str]
+    modified_paths: list[str]  # Without submodules.
     deleted_paths: list[str]
     untracked_paths: list[str]
+    ignored_paths: list[str]  # With nested repositories. A directory ends with a slash.
+    moved_submodule_paths: list[str]  # Not at their pinned commit.
+    dirty_submodule_paths: list[str]
 
 
 def start_index_state(git: Git) -> PendingResult[IndexState]:
-    options = ("--branch", "--no-ahead-behind", "--no-renames", "--ignore-submodules=dirty")
-    process = git.start("status", "--porcelain=v2", "-z", "--untracked-files=all", *options)
+    options = ("--branch", "--no-ahead-behind", "--no-renames", "--ignore-submodules=none")
+    file_options = ("--untracked-files=all", "--ignored=matching")
+    process = git.start("status", "--porcelain=v2", "-z", *options, *file_options)
     return PendingResult(process, lambda result: _parse_index_state(git, result))
 
 
@@ -49,10 +51,12 @@ def _parse_index_state(git: Git, result: GitResult) -> IndexState:
         None if branch == "(detached)" else parse_branch_ref(git, f"refs/heads/{branch}"),
         None if commit == "(initial)" else commit,
     )
-    state = IndexState(head, [], [], [], [], [])
+    state = IndexState(head, [], [], [], [], [], [], [], [])
     for field in result.fields:
         if field[0] == "?" and not field.endswith("/"):
             state.untracked_paths.append(field[2:])
+        elif field[0] in "?!":
+            state.ignored_paths.append(field[2:])
         elif field[0] == "1":
             _, code, submodule, _, mode, file_mode, _, object_id, path = field.split(" ", 8)
             if code[0] != ".":
@@ -62,9 +66,12 @@ def _parse_index_state(git: Git, result: GitResult) -> IndexState:
             # has no effect, so both are listed.
             if code[1] == "A" or (code[1] == "D" and object_id in EMPTY_BLOB_IDS):
                 state.intent_to_add_paths.append(path)
-            if code[1] != "." and submodule[0] == "N":
-                is_deleted = file_mode == _ABSENT_MODE
-                (state.deleted_paths if is_deleted else state.modified_paths).append(path)
+            if code[1] != "." and file_mode == _ABSENT_MODE:
+                state.deleted_paths.append(path)
+            elif code[1] != "." and file_mode != "160000":
+                state.modified_paths.append(path)
+            state.moved_submodule_paths.extend([path] if submodule[1] == "C" else [])
+            state.dirty_submodule_paths.extend([path] if submodule[2:] != ".." else [])
         elif field[0] == "u":
             _, _, submodule, *values, path = field.split(" ", 10)
             sides = enumerate(zip(values[:3], values[4:], strict=True), 1)
@@ -107,17 +114,26 @@ def mark_intent_to_add(git: Git, paths: Sequence[str]) -> None:
         placeholder_git.run(*args, stdin=encode_fields(paths))
 
 
-def check_out_paths(git: Git, paths: Sequence[str]) -> None:
-    """Overwrite `paths` with their content in the index, and refresh the index."""
-    git.run("checkout-index", "-fuz", "--stdin", stdin=encode_fields(paths))
-    git.run("update-index", "-q", "--unmerged", "--refresh", allowed_statuses=(0, 1))
+def export_index_paths(git: Git, paths: Iterable[str], output_directory: Path) -> None:
+    """Write the content that `paths` have in the index to `output_directory`, with filters."""
+    options = (f"--prefix={output_directory}/", "--ignore-skip-worktree-bits", "-z", "--stdin")
+    git.run("checkout-index", *options, stdin=encode_fields(paths))
 
 
-def write_blob_tree(git: Git, staged_entries: Iterable[StagedEntry]) -> str | None:
-    """Write a tree that refers to the blob of each entry, or return None if there is none."""
-    object_ids = {entry.object_id for entry in staged_entries if entry.mode != GITLINK_MODE}
-    lines = [f"100644 blob {oid}\t{oid}" for oid in object_ids if not is_null_id(oid)]
-    return git.run("mktree", "--missing", stdin=encode_lines(lines)).text if lines else None
+def read_filtered_blob(git: Git, name: str, path: str) -> bytes | None:
+    """Return the blob `name` as a checkout would write it to `path`, or None if it is absent."""
+    result = git.run("cat-file", "--filters", f"--path={path}", name, allowed_statuses=None)
+    return result.stdout if result.status == 0 else None
+
+
+def merge_contents(git: Git, ours: bytes, base: bytes, theirs: bytes) -> bytes | None:
+    """Return the three-way merge of the contents, or None if they conflict or are binary."""
+    with tempfile.TemporaryDirectory() as directory:
+        paths = [Path(directory, name) for name in ("ours", "base", "theirs")]
+        for path, content in zip(paths, (ours, base, theirs), strict=True):
+            path.write_bytes(content)
+        result = git.run("merge-file", "--stdout", *paths, allowed_statuses=None)
+    return result.stdout if result.status == 0 else None
 
 
 def set_head(git: Git, head: HeadState, message: str) -> None:

@@ -1,89 +1,145 @@
-"""Refs that keep every object reachable that a worktree's git directory uses.
+"""Protects the objects of checkpoints and trash entries from `git gc`, without publishing them.
 
-Garbage collection deletes objects that only an unregistered worktree uses, such as staged content.
+Commits get a ref directly below `refs/`. As with `refs/stash`, git matches no such ref for
+`push --mirror` or for a wildcard refspec. Uncommitted content gets no ref: it is copied to a pack
+outside the object database.
 """
 
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+lazy import shutil
 
 from worktree_tools.git.index_state import EMPTY_BLOB_IDS
-from worktree_tools.git.reflog import read_head_reflog
 from worktree_tools.git.refs import is_null_id, list_refs
 from worktree_tools.git.runner import NO_LAZY_FETCH, Git, encode_fields, encode_lines
+lazy from worktree_tools.git.reflog import read_head_reflog
 
-_OBJECT_ID = re.compile(r"\b[0-9a-f]{40}(?:[0-9a-f]{24})?\b")
-_PSEUDO_REFS = (
-    *("HEAD", "ORIG_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD", "BISECT_HEAD"),
-    *("AUTO_MERGE", "MERGE_AUTOSTASH"),
-)
-_STATE_FILE_GLOBS = ("MERGE_*", "AUTO_MERGE", "BISECT_*", "rebase-*/*", "sequencer/*")
-_MODE_BY_OBJECT_TYPE = frozendict(blob="100644", tree="040000")
+REF_PREFIX = "refs/worktree-tools-"
+PACK_NAME = "objects.pack"
+_OBJECT_ID_PATTERN = r"\b[0-9a-f]{40}(?:[0-9a-f]{24})?\b"
+_PSEUDO_REFS = ("HEAD", "ORIG_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD")
+_STATE_FILE_GLOBS = ("MERGE_*", "BISECT_*", "rebase-*/*", "sequencer/*")
 _MAX_REF_COUNT = 10
 
 
-def find_keep_alive_commits(git: Git, extra_ids: Iterable[str], *, is_clean: bool) -> list[str]:
-    """Return commits from which the objects of `git` and `extra_ids` are all reachable.
+class UsedObjects(NamedTuple):
+    commits: Sequence[str]  # Every commit in use is reachable from these. HEAD is the first.
+    content_ids: Sequence[str]  # Trees and blobs.
 
-    They are existing commits where possible, so that `git log --all` shows nothing new. `is_clean`
-    states that the index equals HEAD and that no operation is in progress.
+
+def find_keep_alive_commits(git: Git, extra_ids: Iterable[str], *, is_clean: bool) -> UsedObjects:
+    """Return the objects that the git directory of `git` and `extra_ids` use.
+
+    The commits are existing ones where possible, so that `git log --all` shows nothing new.
+    `is_clean` states that the index equals HEAD and that no operation is in progress.
     """
-    names = [*_PSEUDO_REFS, *extra_ids, *_list_index_objects(git, is_clean)]
+    names = [*_PSEUDO_REFS, "BISECT_HEAD", "MERGE_AUTOSTASH", *extra_ids]
+    names += _list_index_objects(git, is_clean)
     names += [*(entry.new_id, entry.old_id or "") for entry in read_head_reflog(git)]
-    for path in (*git.git_directory.glob(glob) for glob in _STATE_FILE_GLOBS):
-        if path.is_file() and not (is_clean and path.name == "AUTO_MERGE"):
-            names += _OBJECT_ID.findall(os.fsdecode(path.read_bytes()))
-    if is_clean:
-        names.remove("AUTO_MERGE")  # Git leaves it behind after a successful merge.
-    else:
-        names += EMPTY_BLOB_IDS  # `git add -N` stages the empty blob, which no tree contains.
-    query = encode_lines(f"{name}^{{}}" for name in dict.fromkeys(names) if not is_null_id(name))
-    args = ("cat-file", "--batch-check=%(objecttype) %(objectname)")
-    lines = git.run(*args, stdin=query, env=NO_LAZY_FETCH).lines
-    objects = [line.split(" ", 1) for line in dict.fromkeys(lines)]
-    commits = [object_id for object_type, object_id in objects if object_type == "commit"]
-    tree_entries = [
-        f"{_MODE_BY_OBJECT_TYPE[object_type]} {object_type} {object_id}\t{object_id}"
-        for object_type, object_id in objects
-        if object_type in _MODE_BY_OBJECT_TYPE
-    ]
-    if commits and not tree_entries and len(tips := _select_tips(git, commits)) <= _MAX_REF_COUNT:
-        return tips
-    # `git commit-tree` takes its parents as arguments, and a reflog can exceed that limit.
+    for path in filter(Path.is_file, (*git.git_directory.glob(g) for g in _STATE_FILE_GLOBS)):
+        names += re.findall(_OBJECT_ID_PATTERN, os.fsdecode(path.read_bytes()))
+    if not is_clean:  # `git add -N` stages the empty blob, which no tree contains.
+        names += ["AUTO_MERGE", *EMPTY_BLOB_IDS]
+    objects = _describe_objects(git, (f"{name}^{{}}" for name in names if not is_null_id(name)))
+    commits = [object_id for object_id, kind, _ in objects if kind == "commit"]
+    content_ids = [object_id for object_id, kind, _ in objects if kind != "commit"]
+    tips = _select_tips(git, commits) if len(commits) > 1 else commits
+    if len(tips) > _MAX_REF_COUNT:
+        tips = [tips[0], _join_commits(git, tips)]
+    return UsedObjects(tips, content_ids)
+
+
+def protect_objects(git: Git, name: str, objects: UsedObjects, directory: Path) -> None:
+    """Create refs that start with `name`, and a pack in `directory` of what they do not reach."""
+    if objects.content_ids:
+        exclusions = [f"^{commit}^{{tree}}" for commit in objects.commits[:1]]
+        save_pack(git, [*objects.content_ids, *exclusions], directory / PACK_NAME)
+    commits = enumerate(objects.commits)
+    update_refs(git, [f"update {REF_PREFIX}{name}-{index} {commit}" for index, commit in commits])
+
+
+def delete_keep_alive_refs(git: Git, name: str) -> None:
+    update_refs(git, list_refs(git, "delete %(refname)", f"{REF_PREFIX}{name}-*"))
+
+
+def update_refs(git: Git, commands: list[str]) -> None:
+    if commands:  # Detached, so that killing us leaves no lock file behind.
+        git.run("update-ref", "--stdin", stdin=encode_lines(commands), detached=True)
+
+
+def select_blobs(git: Git, object_ids: Iterable[str], max_total_bytes: int) -> list[str]:
+    """Return the existing blobs among `object_ids`, the smallest first, up to a total size."""
+    blob_ids = []
+    for object_id, kind, size in sorted(_describe_objects(git, object_ids), key=lambda o: o[2]):
+        if kind == "blob" and (max_total_bytes := max_total_bytes - size) >= 0:
+            blob_ids.append(object_id)
+    return blob_ids
+
+
+def save_pack(git: Git, revisions: Iterable[str], path: Path) -> None:
+    """Write the objects that are reachable from `revisions` to the file `path`."""
+    args = ("pack-objects", "-q", "--revs", "--stdout", "--window=0", "--missing=allow-any")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary_path, git_process = path.with_suffix(".tmp"), git.start(*args, env=NO_LAZY_FETCH)
+    with git_process.process as process, temporary_path.open("wb") as file:
+        assert process.stdin
+        assert process.stdout
+        with process.stdin as stdin:
+            stdin.write(encode_lines(revisions))
+        process.stdin = None
+        shutil.copyfileobj(process.stdout, file)
+        git_process.wait()
+    temporary_path.rename(path)
+
+
+def restore_pack(git: Git, path: Path) -> None:
+    """Add the objects in the file `path`, if it exists, to the object database."""
+    if path.exists():
+        with path.open("rb") as file:
+            git.start("unpack-objects", "-q", stdin=file).wait()
+
+
+def migrate_refs(git: Git, trash_index: Path) -> None:
+    """Replace the refs that earlier versions kept in a namespace that `push --mirror` sends."""
+    old_prefix, commands = "refs/worktree-tools/", []
+    ref_format = "%(refname) %(objectname) %(objecttype) %(authoremail) %(tree) %(parent)"
+    for line in list_refs(git, ref_format, f"{old_prefix}checkpoints", f"{old_prefix}trash"):
+        ref, object_id, kind, email, tree, *parents = line.split(" ")
+        name = ref.removeprefix(old_prefix).replace("checkpoints/", "checkpoint-").replace("/", "-")
+        if ref.startswith(f"{old_prefix}trash/"):
+            if email == "<worktree-tools@localhost>":  # Its tree has the staged content.
+                exclusions = [f"^{parent}^{{tree}}" for parent in parents[:1] if parent]
+                save_pack(git, [tree, *exclusions], trash_index / ref.split("/")[3] / PACK_NAME)
+                object_id = _join_commits(git, filter(None, parents))
+            name += "-0"
+        commands += [f"update {REF_PREFIX}{name} {object_id}"] if kind == "commit" else []
+        commands.append(f"delete {ref}")
+    update_refs(git, commands)
+
+
+def _describe_objects(git: Git, names: Iterable[str]) -> list[tuple[str, str, int]]:
+    """Return the id, the type and the size of each distinct object of `names` that exists."""
+    query = encode_lines(dict.fromkeys(names))
+    lines = git.run("cat-file", "--batch-check", stdin=query, env=NO_LAZY_FETCH).lines
+    rows = (line.split(" ") for line in dict.fromkeys(lines))
+    return [(row[0], row[1], int(row[2])) for row in rows if len(row) == 3]
+
+
+def _join_commits(git: Git, parents: Iterable[str]) -> str:
+    """Write an empty commit. `git commit-tree` would take the `parents` as limited arguments."""
     signature = f"worktree-tools <worktree-tools@localhost> {int(time.time())} +0000"
-    commit_lines = [
-        f"tree {git.run('mktree', stdin=encode_lines(tree_entries)).text}",
-        *(f"parent {commit}" for commit in commits),
-        f"author {signature}\ncommitter {signature}\n\nKeep a removed worktree's objects",
-    ]
-    args_to_write = ("hash-object", "-t", "commit", "-w", "--stdin")
-    return [git.run(*args_to_write, stdin=encode_lines(commit_lines)).text]
-
-
-def create_keep_alive_refs(git: Git, ref: str, commits: list[str]) -> None:
-    """Point `ref` at the first of `commits`, and `ref-N` at each other one."""
-    names = [ref, *(f"{ref}-{number}" for number in range(1, len(commits)))]
-    _update_refs(
-        git, [f"update {name} {commit}" for name, commit in zip(names, commits, strict=True)]
-    )
-
-
-def delete_keep_alive_refs(git: Git, ref: str) -> None:
-    if commands := list_refs(git, "delete %(refname)", ref, f"{ref}-*"):
-        _update_refs(git, commands)
-
-
-def _update_refs(git: Git, commands: list[str]) -> None:
-    # Detached, so that killing us leaves no lock file behind.
-    git.run("update-ref", "--stdin", stdin=encode_lines(commands), detached=True)
+    lines = [f"tree {git.run('mktree', stdin=b'').text}", *(f"parent {p}" for p in parents)]
+    lines.append(f"author {signature}\ncommitter {signature}\n\nKeep a removed worktree's commits")
+    return git.run("hash-object", "-t", "commit", "-w", "--stdin", stdin=encode_lines(lines)).text
 
 
 def _select_tips(git: Git, commits: list[str]) -> list[str]:
     """Return the first of `commits`, and those that are not ancestors of another."""
     first, *others = commits
-    if not others:
-        return [first]
     query = encode_lines([*others, f"^{first}"])
     rows = [line.split() for line in git.run("rev-list", "--parents", "--stdin", stdin=query).lines]
     parents = {*row[1:] for row in rows}

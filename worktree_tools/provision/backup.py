@@ -1,12 +1,39 @@
 """Keeping the local files that an install, a script or a setup command overwrites or deletes."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from enum import StrEnum
+from typing import NamedTuple
 
+from worktree_tools.errors import WttError, convert_exception
+from worktree_tools.formatting import format_truncated_list
+from worktree_tools.fs import acquire_lock, is_directory, read_ctime_ns
 from worktree_tools.git.worktrees import Worktree
-from worktree_tools.provision.findings import Finding
+from worktree_tools.process.spawning import format_wtt_command
+from worktree_tools.provision.findings import Finding, FindingCode
+from worktree_tools.provision.metadata import SetupRecord, load_setup_record
+from worktree_tools.provision.reproducibility import DependencyComparer, is_reproducible
+from worktree_tools.relative_paths import list_parent_paths
 from worktree_tools.repository import RepositorySnapshot
-from worktree_tools.snapshots.capture import create_checkpoint
+from worktree_tools.snapshots.capture import capture_work_state
+from worktree_tools.snapshots.store import MAX_AGE_DAYS, Checkpoint, WorkState, open_store
+from worktree_tools.storage import records
+from worktree_tools.storage.paths import WorktreePaths
+
+
+class BackupErrorCode(StrEnum):
+    BACKUP_FAILED = "backup-failed"
+
+
+class _WrittenFiles(NamedTuple):
+    digests: Mapping[str, str]  # The content with which earlier commands left their output.
+
+
+_WRITTEN_FILES_FORMAT = records.RecordFormat(
+    records.define_record(_WrittenFiles, digests=("files", records.define_mapping(records.STRING))),
+    version=1,
+)
 
 
 @contextmanager
@@ -17,6 +44,100 @@ def back_up_local_files(
     dependency_paths: Callable[[], Iterable[str]],
     findings: list[Finding],
 ) -> Iterator[None]:
-    """Record a checkpoint before the block, which runs `command`."""
-    create_checkpoint(worktree.git, command)
-    yield
+    """Record a checkpoint before the block, and afterwards reduce it to the files that were lost.
+
+    It includes the modified files of `dependency_paths`. A finding that names the lost files is
+    appended to `findings`. Raise `WttError` before the block if no checkpoint can be recorded.
+    """
+    git, root, paths = worktree.git, worktree.path, WorktreePaths(worktree.git_directory)
+    comparer, edited_paths = DependencyComparer(snapshot, root, root, paths), list[str]()
+    try:
+        for directory in dependency_paths():
+            if is_directory(root / directory, follow_symlinks=False):
+                changes = comparer.compare_directory(directory, verify_source=False)
+                edited_paths += (f"{directory}/{path}" for path in changes.modified_files)
+        store = open_store(git)
+        with acquire_lock(store.lock_path):
+            before = capture_work_state(git, store, extra_paths=edited_paths)
+            backup = Checkpoint(0, time.time(), command, before, path=root, is_backup=True)
+            backup = store.add_checkpoint(backup)
+    except (WttError, OSError) as error:
+        cause = convert_exception(error).message
+        message = f"{command} was not run, because local files could not be backed up: {cause}"
+        remedy = f"Fix the cause, then run `{format_wtt_command('setup', root)}`."
+        raise WttError(BackupErrorCode.BACKUP_FAILED, message, remedy) from error
+    record = records.load_record(_WRITTEN_FILES_FORMAT, paths.written_files_record)
+    output_digests = record.digests if record else {}
+    local_paths = _select_local_paths(snapshot, worktree, before, output_digests)
+    omitted_ctimes = {p: read_ctime_ns(root / p) for p in before.omitted_paths if p[-1] != "/"}
+    try:
+        yield
+    finally:
+        # If this fails, the checkpoint only keeps more files than it needs.
+        with suppress(WttError, OSError), acquire_lock(store.lock_path):
+            after = capture_work_state(git, store, extra_paths=before.files).files
+            lost_files = {
+                p: before.files[p] for p in local_paths if after.get(p) != before.files[p]
+            }
+            unsaved_paths = [
+                p for p in omitted_ctimes if read_ctime_ns(root / p) != omitted_ctimes[p]
+            ]
+            if lost_files or unsaved_paths:
+                backup = backup._replace(
+                    state=before._replace(files=lost_files, omitted_paths=unsaved_paths)
+                )
+                findings.append(_build_finding(worktree, backup))
+                store.update_checkpoint(backup)
+            else:
+                store.delete_checkpoint(backup)
+            digests = {
+                path: file.digest
+                for path, file in after.items()
+                if file != before.files.get(path) or file.digest == output_digests.get(path)
+            }
+            records.save_record(
+                _WRITTEN_FILES_FORMAT, paths.written_files_record, _WrittenFiles(digests)
+            )
+
+
+def _select_local_paths(
+    snapshot: RepositorySnapshot,
+    worktree: Worktree,
+    state: WorkState,
+    output_digests: Mapping[str, str],
+) -> set[str]:
+    """Return the files of `state` that are neither our commands' output nor unedited copies."""
+    paths = WorktreePaths(worktree.git_directory)
+    record = load_setup_record(paths) or SetupRecord()
+    provisioned_paths = {entry.path for entry in record.provisioned_paths}.union(
+        record.file_digests
+    )
+    provisioned_paths &= {*(path, *list_parent_paths(path)) for path in state.ignored_paths}
+    copies = {
+        path
+        for path in provisioned_paths.difference(state.dependency_paths)
+        if is_reproducible(snapshot, worktree.path, paths, path)
+    }
+    return {
+        path
+        for path, file in state.files.items()
+        if file.digest != output_digests.get(path)
+        and copies.isdisjoint([path, *list_parent_paths(path)])
+    }
+
+
+def _build_finding(worktree: Worktree, backup: Checkpoint) -> Finding:
+    lost_paths, sentences = sorted(backup.state.files), []
+    if lost_paths:
+        command = format_wtt_command("undo", "--to", str(backup.id), worktree.path)
+        sentences += [
+            "Setup replaced or deleted files that had local changes:",
+            f"{format_truncated_list(lost_paths)}.",
+            f"For {MAX_AGE_DAYS} days, `{command}` restores them.",
+        ]
+    if unsaved_paths := backup.state.omitted_paths:
+        names = format_truncated_list(unsaved_paths)
+        sentences.append(f"Setup changed files that a checkpoint cannot hold: {names}.")
+    return Finding(
+        FindingCode.BACKED_UP, [*lost_paths, *unsaved_paths][0], None, " ".join(sentences)
+    )

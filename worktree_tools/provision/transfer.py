@@ -31,7 +31,7 @@ from worktree_tools.provision.changes import (
 )
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import APPLY_DIRECTORY_PREFIX, Lock
-lazy from worktree_tools.snapshots.capture import create_checkpoint
+lazy from worktree_tools.snapshots.capture import record_command
 
 _MAX_LISTED_PATH_COUNT = 20
 
@@ -63,8 +63,8 @@ def apply_worktree_changes(
             raise _build_refusal(ErrorCode.CONFLICT, reason, merge.conflicts, remedy)
         if changes := diff_trees(git, ours, merge.tree):
             _require_applicable(origin, destination, changes)
-            create_checkpoint(git, format_wtt_command("apply", origin.name))
-            _write_changes(destination, merge.tree, changes)
+            with record_command(git, format_wtt_command("apply", origin.name)):
+                _write_changes(destination, merge.tree, changes)
     return describe_changes(changes)
 
 

@@ -1,1 +1,1 @@
-"""Checkpoints of HEAD, the index and the uncommitted files, and `wtt undo`."""
+"""Checkpoints of a worktree's unsaved state: recording, storing and restoring them."""

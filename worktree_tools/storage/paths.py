@@ -31,9 +31,7 @@ RESTORE_RECORD_NAME = "restore.json"
 HOOKS_INCLUDE_PATH = "worktree-tools/hooks/git-config"
 FORWARDING_HOOKS_PATH = "worktree-tools/forward"
 
-TRASH_REF_PREFIX = "refs/worktree-tools/trash/"
 FETCH_REF_PREFIX = "refs/worktree-tools/fetching/"
-CHECKPOINT_REF_PREFIX = "refs/worktree-tools/checkpoints/"
 
 # Where each agent reads its hooks, relative to a checkout.
 AGENT_SETTINGS_PATHS = frozendict(
@@ -113,6 +111,7 @@ class RepositoryPaths(StatePaths):
         self.spare_demand = state / "spares-wanted"
         self.creation_log = state / "spare-demand"
         self.trash_index = common_directory / "worktree-tools-trash"
+        self.snapshot_directory = common_directory / "worktree-tools-snapshots"
 
 
 class WorktreePaths:
@@ -130,7 +129,7 @@ class WorktreePaths:
         self.restore_record = metadata / "restored.json"
         self.check_record = metadata / "check.json"
         self.pull_request_head_record = metadata / "pull-request-head.json"
-        self.checkpoint_directory = metadata / "checkpoints"
+        self.checkpoint_key = metadata / "snapshot-key"  # Names a directory of snapshots.
 
     @property
     def written_files_record(self) -> Path:

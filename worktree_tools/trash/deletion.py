@@ -6,6 +6,7 @@ from worktree_tools.filetree.pool import ProgressCallback
 from worktree_tools.filetree.removal import remove_tree
 from worktree_tools.fs import acquire_lock, is_directory
 from worktree_tools.repository import RepositorySnapshot
+from worktree_tools.snapshots.store import find_store
 from worktree_tools.storage.paths import Lock, WorktreePaths
 from worktree_tools.trash.entry import EntryPhase, TrashEntry, load_entry, mark_entry_deleted
 from worktree_tools.trash.transaction import delete_entry_records, recover_entries
@@ -43,5 +44,7 @@ def purge_entry(
                     recycle_directory(snapshot, path, entry.files_directory / path, manifest)
         finally:
             remove_tree(entry.files_directory, on_progress)
+            if store := find_store(snapshot.common_directory, entry.git_directory):
+                remove_tree(store.directory)
             remove_tree(entry.git_directory)
             delete_entry_records(entry)

@@ -3,6 +3,7 @@
     COMMON-GIT-DIR/worktree-tools-trash/ID/entry.json   the record
     COMMON-GIT-DIR/worktree-tools-trash/ID/admin/       the worktree's git directory
     COMMON-GIT-DIR/worktree-tools-trash/ID/pruned-files.json   what a restore takes from git
+    COMMON-GIT-DIR/worktree-tools-trash/ID/objects.pack        staged content
     ROOT/.wtt/trash/ID/files/                           the worktree's files
     ROOT/.wtt/trash/ID/entry.json                       a copy, for a user who finds the files
 
@@ -19,6 +20,7 @@ from typing import NamedTuple
 
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.fs import is_directory, list_directory, path_exists
+from worktree_tools.git.refs import is_reachable_from_refs, resolve_commit
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.repository import RepositorySnapshot, select_by_name
 from worktree_tools.storage import records
@@ -27,7 +29,6 @@ from worktree_tools.storage.paths import (
     TRASH_ENTRY_NAME,
     TRASH_FILES_NAME,
     TRASH_GIT_DIRECTORY_NAME,
-    TRASH_REF_PREFIX,
     RepositoryPaths,
     RootPaths,
 )
@@ -85,8 +86,8 @@ class TrashEntry(NamedTuple):
         return self.storage_directory / TRASH_FILES_NAME
 
     @property
-    def ref(self) -> str:
-        return TRASH_REF_PREFIX + self.id
+    def ref_name(self) -> str:
+        return f"trash-{self.id}"
 
     @property
     def expiry_time(self) -> float | None:
@@ -144,6 +145,17 @@ def mark_entry_deleted(entry: TrashEntry) -> None:
         (directory / TRASH_ENTRY_NAME).rename(directory / TRASH_DELETED_ENTRY_NAME)
 
 
+def add_unreachable_commits(snapshot: RepositorySnapshot, entry: TrashEntry) -> TrashEntry:
+    """List the entry's commits as unique if no branch or tag has them now, as after a reset."""
+    commits = filter(None, (entry.head, entry.merge_commit))
+    existing = (commit for commit in commits if resolve_commit(snapshot.git, commit))
+    if entry.unique_items or not entry.head:
+        return entry
+    if any(is_reachable_from_refs(snapshot.git, commit) for commit in existing):
+        return entry
+    return entry._replace(unique_items=["commits that no branch contains"])
+
+
 def measure_entry_size(entry: TrashEntry) -> int:
     if entry.size_bytes is not None:
         return entry.size_bytes
@@ -193,7 +205,11 @@ def find_entry(
     """Return the newest restorable entry with the id, branch or path `name`, or of any name."""
     entries = [entry for entry in entries if entry.phase is not EntryPhase.DELETING]
     if name is not None:
-        entries = [entry for entry in entries if entry.id == name] or select_by_name(name, entries)
+        entries = (
+            [entry for entry in entries if entry.id == name]
+            or select_by_name(name, entries)
+            or [entry for entry in entries if entry.branch == snapshot.prefix_name(name)]
+        )
     if entries:
         return max(entries, key=lambda entry: entry.removal_time)
     if unreadable_records := list_unreadable_records(snapshot):

@@ -1,7 +1,7 @@
 """Deletes the reproducible content of a trash entry, in the background.
 
-Proofs hold no lock. Every change is made under `Lock.WORKTREES`, in short steps that first verify
-that the entry has not been restored, so a restore never waits for more than one step.
+Comparisons hold no lock. Every change is made under `Lock.WORKTREES`, in short steps that first
+verify that the entry has not been restored, so a restore never waits for more than one step.
 """
 
 import itertools
@@ -9,19 +9,18 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
 
 from worktree_tools.filetree.pool import ProgressCallback
 from worktree_tools.filetree.signature import pack_signature
 from worktree_tools.formatting import format_truncated_list
 from worktree_tools.fs import acquire_lock, is_directory
-from worktree_tools.git.index import TrackedPathSet
-from worktree_tools.git.runner import Git
-from worktree_tools.git.tree_files import list_tree_files
 from worktree_tools.process.inspection import is_directory_in_use
-from worktree_tools.provision.dependencies.projects import detect_checkout_projects
-from worktree_tools.provision.proofs.dependency_proof import DependencyProof, DependencyProver
-from worktree_tools.provision.reproducibility import is_dependency_path, is_reproducible
+from worktree_tools.provision.reproducibility import (
+    DependencyComparer,
+    DirectoryChanges,
+    is_dependency_path,
+    is_reproducible,
+)
 from worktree_tools.relative_paths import list_parent_paths
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.journal import EventKind, record_event
@@ -30,6 +29,7 @@ from worktree_tools.trash.deletion import purge_entry
 from worktree_tools.trash.entry import (
     EntryPhase,
     TrashEntry,
+    add_unreachable_commits,
     generate_entry_id,
     load_entry,
     measure_entry_size,
@@ -74,11 +74,11 @@ class _EntryPruner:
         for relative_path in self._entry.pending_directories:
             if not is_directory(self._files / relative_path, follow_symlinks=False):
                 continue
-            proof = self._prove_directory(relative_path)
-            if proof is None:
+            changes = self._compare_directory(relative_path)
+            if changes is None:
                 self._add_unique_items([f"{relative_path}/"])
-            elif proof.unproven_paths:
-                self._reduce_directory(relative_path, proof)
+            elif changes.modified_items:
+                self._reduce_directory(relative_path, changes)
             else:
                 reproducible_paths.append(relative_path)
         if reproducible_paths:
@@ -106,29 +106,20 @@ class _EntryPruner:
     def expire_if_due(self) -> None:
         if self._entry.expiry_time and self._entry.expiry_time < time.time():
             self._keep_late_writes(scan_entry_files(self._entry, self._on_progress).other_paths)
-            if not self._entry.unique_items:
+            if not add_unreachable_commits(self._snapshot, self._entry).unique_items:
                 self._save(self._entry._replace(phase=EntryPhase.DELETING))
 
-    @cached_property
-    def _prover(self) -> DependencyProver:
-        entry, snapshot = self._entry, self._snapshot
-        tracked_paths = (
-            list_tree_files(Git(entry.common_directory), entry.head) if entry.head else {}
-        )
-        projects = detect_checkout_projects(
-            snapshot, self._files, TrackedPathSet([*tracked_paths])
-        ).installable
-        return DependencyProver(
-            snapshot, self._files, entry.path, self._worktree_paths, projects, self._on_progress
-        )
-
-    def _prove_directory(self, relative_path: str) -> DependencyProof | None:
+    def _compare_directory(self, relative_path: str) -> DirectoryChanges | None:
         """Return None for a directory that must be kept whole."""
-        custom_paths = (custom.path for custom in self._snapshot.config.custom_dependencies)
+        snapshot, paths = self._snapshot, self._worktree_paths
+        custom_paths = (custom.path for custom in snapshot.config.custom_dependencies)
+        comparer = DependencyComparer(
+            snapshot, self._files, self._entry.path, paths, self._on_progress
+        )
         with suppress(PermissionError):
             if is_dependency_path(self._files, relative_path) or relative_path in custom_paths:
-                return self._prover.prove_directory(relative_path)
-        return DependencyProof([], []) if self._is_reproducible(relative_path) else None
+                return comparer.compare_directory(relative_path, verify_source=True)
+        return DirectoryChanges([], [], []) if self._is_reproducible(relative_path) else None
 
     def _is_reproducible(self, relative_path: str) -> bool:
         return is_reproducible(self._snapshot, self._files, self._worktree_paths, relative_path)
@@ -156,16 +147,16 @@ class _EntryPruner:
                         source.rename(destination)
         purge_entry(self._snapshot, discard_id, self._on_progress)
 
-    def _reduce_directory(self, relative_path: str, proof: DependencyProof) -> None:
-        """Delete everything in the directory except its unproven paths."""
-        items = [f"{relative_path}/{path}" for path in proof.unproven_paths]
+    def _reduce_directory(self, relative_path: str, changes: DirectoryChanges) -> None:
+        """Delete everything in the directory except its modified files."""
+        items = [f"{relative_path}/{path}" for path in changes.modified_items]
         kept_paths = {str(self._files / item) for item in items}
         is_long = len(items) > _MAX_LISTED_ITEM_COUNT
         self._add_unique_items([f"part of {relative_path}/"] if is_long else items)
-        self._mark_pruned([relative_path], [f"{relative_path}/{p}" for p in proof.deleted_paths])
+        self._mark_pruned([relative_path], [f"{relative_path}/{p}" for p in changes.deleted_paths])
         directories: list[str] = []
 
-        def iterate_proven_files() -> Iterator[str]:
+        def iterate_reproducible_files() -> Iterator[str]:
             directories.append(str(self._files / relative_path))
             for directory in directories:  # The list grows during the iteration.
                 for child in list(os.scandir(directory)):
@@ -176,7 +167,7 @@ class _EntryPruner:
                     else:
                         yield child.path
 
-        self._run_in_steps(os.unlink, iterate_proven_files())
+        self._run_in_steps(os.unlink, iterate_reproducible_files())
         self._run_in_steps(os.rmdir, reversed(directories))
         with self._lock_entry():
             self._worktree_paths.get_manifest(relative_path).unlink(missing_ok=True)

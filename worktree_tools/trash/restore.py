@@ -8,6 +8,7 @@ from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.fs import acquire_lock, is_directory, path_exists
 from worktree_tools.git.config import add_config_values
+from worktree_tools.git.keep_alive import PACK_NAME, restore_pack
 from worktree_tools.git.refs import resolve_commit, update_ref
 from worktree_tools.git.runner import Git
 from worktree_tools.git.tree_files import refresh_index
@@ -18,6 +19,7 @@ from worktree_tools.provision.files.restored_files import find_restored_files, s
 from worktree_tools.provision.metadata import load_setup_record
 from worktree_tools.provision.setup import SetupResult, set_up_worktree
 from worktree_tools.repository import RepositorySnapshot
+from worktree_tools.snapshots.store import migrate_stores
 from worktree_tools.storage.journal import EventKind, record_event
 from worktree_tools.storage.paths import RESTORE_DIRECTORY_NAME, Lock, WorktreePaths
 from worktree_tools.trash.entry import TrashEntry, find_entry
@@ -36,12 +38,14 @@ def restore_from_trash(
     snapshot: RepositorySnapshot, name: str | None, *, progress: ProgressReporter = NULL_REPORTER
 ) -> RestoredWorktree:
     """Restore the newest entry with the branch, path or id `name`, or the newest of all."""
+    migrate_stores(snapshot.common_directory)
     with acquire_lock(snapshot.paths.get_lock(Lock.WORKTREES)):
         entry = find_entry(snapshot, recover_entries(snapshot), name)
         snapshot = snapshot.reload()
         _verify_paths(snapshot, entry)
         if entry.branch:
             _restore_branch(snapshot, entry, entry.branch)
+        restore_pack(snapshot.git, entry.record_directory / PACK_NAME)
         has_pruned_files = restore_pruned_files(entry)
         reduced_directories = [
             path for path in entry.pruned_directories if path_exists(entry.files_directory / path)

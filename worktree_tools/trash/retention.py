@@ -1,9 +1,12 @@
 """Operations on the trash as a whole."""
 
+from contextlib import suppress
+
 from worktree_tools.errors import WttError
 from worktree_tools.filetree.pool import ProgressCallback
 from worktree_tools.fs import acquire_lock, is_directory
 from worktree_tools.repository import RepositorySnapshot
+from worktree_tools.snapshots.store import migrate_stores
 from worktree_tools.storage.logs import log_failure
 from worktree_tools.storage.paths import Lock
 from worktree_tools.trash.entry import (
@@ -39,7 +42,9 @@ def prune_trash(snapshot: RepositorySnapshot, on_progress: ProgressCallback | No
 
 
 def _load_recovered_entries(snapshot: RepositorySnapshot) -> list[TrashEntry]:
-    entries = load_entries(snapshot)
+    if entries := load_entries(snapshot):
+        with suppress(WttError, OSError):  # The disk may be full or read-only.
+            migrate_stores(snapshot.common_directory)
     if any(entry.phase is EntryPhase.MOVING for entry in entries):
         with acquire_lock(snapshot.paths.get_lock(Lock.WORKTREES)):
             return recover_entries(snapshot)

@@ -21,7 +21,7 @@ from worktree_tools.fs import (
     read_bytes_if_exists,
     write_atomically,
 )
-from worktree_tools.git.keep_alive import create_keep_alive_refs, delete_keep_alive_refs
+from worktree_tools.git.keep_alive import UsedObjects, delete_keep_alive_refs, protect_objects
 from worktree_tools.git.runner import Git
 from worktree_tools.git.submodules import link_submodule
 from worktree_tools.process.spawning import format_wtt_command
@@ -47,10 +47,10 @@ def list_storage_directories(snapshot: RepositorySnapshot, path: Path, entry_id:
 def move_to_trash(
     entry: TrashEntry,
     storage_directories: list[Path],
-    commits: list[str],
+    objects: UsedObjects,
     is_unchanged: Callable[[], bool],
 ) -> TrashEntry:
-    """Move the worktree to the first usable directory, and keep `commits` reachable.
+    """Move the worktree to the first usable directory, and protect `objects` from `git gc`.
 
     The move is rolled back if `is_unchanged` returns False after the rename.
     """
@@ -62,7 +62,9 @@ def move_to_trash(
             storage_directory.parent.mkdir(exist_ok=True)
             entry = save_entry(entry._replace(storage_directory=storage_directory))
             storage_directory.mkdir(0o700)
-            create_keep_alive_refs(Git(entry.common_directory), entry.ref, commits)
+            protect_objects(
+                Git(entry.common_directory), entry.ref_name, objects, entry.record_directory
+            )
             write_atomically(git_directory / "locked", os.fsencode(lock_reason))
             try:
                 entry.path.rename(entry.files_directory)
@@ -146,7 +148,7 @@ def recover_move(entry: TrashEntry) -> TrashEntry:
 
 def delete_entry_records(entry: TrashEntry) -> None:
     """Delete the refs and the records of an entry whose files and git directory are gone."""
-    delete_keep_alive_refs(Git(entry.common_directory), entry.ref)
+    delete_keep_alive_refs(Git(entry.common_directory), entry.ref_name)
     _remove_record_directory(entry.storage_directory)
     _remove_record_directory(entry.record_directory)
 

@@ -20,6 +20,7 @@ from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.repository import read_repository_snapshot
 from worktree_tools.trash.entry import (
     TrashEntry,
+    add_unreachable_commits,
     find_entry,
     list_unreadable_records,
     measure_entry_size,
@@ -28,11 +29,11 @@ from worktree_tools.trash.retention import list_restorable_entries
 lazy from worktree_tools.trash.deletion import delete_entries
 
 _COLUMNS = (
-    Column("NAME", min_width=16),
+    Column("NAME", min_width=12),
     Column("AGE", justify="right"),
     Column("SIZE", justify="right"),
     Column("ID"),
-    Column("HOLDS", min_width=24),
+    Column("HOLDS", min_width=20),
 )
 
 
@@ -62,10 +63,11 @@ def show_trash(empty: bool, names: tuple[str, ...], yes: bool) -> CommandOutput:
         named_entries = [find_entry(snapshot, entries, name) for name in names]
         selected = entries if empty else named_entries
         if sys.stdin.isatty() and not yes:
-            _confirm_deletion(selected)
+            _confirm_deletion([add_unreachable_commits(snapshot, entry) for entry in selected])
         deleted = delete_entries(snapshot, (entry.id for entry in selected))
     entries = [
-        e._replace(size_bytes=measure_entry_size(e)) for e in list_restorable_entries(snapshot)
+        add_unreachable_commits(snapshot, e)._replace(size_bytes=measure_entry_size(e))
+        for e in list_restorable_entries(snapshot)
     ]
     lines = list(map(_format_deleted_entry, deleted))
     if entries:
@@ -139,4 +141,9 @@ def _format_contents(entry: TrashEntry) -> str:
         return f"not yet verified: {format_truncated_list(directories)}"
     if entry.expiry_time:
         return f"nothing; expires in {format_duration(entry.expiry_time - time.time())}"
-    return format_truncated_list(entry.unique_items)
+    # A pipe has no width to truncate to, and paths inside a dependency directory are long.
+    return format_truncated_list([_shorten_path(item) for item in entry.unique_items])
+
+
+def _shorten_path(path: str) -> str:
+    return path if len(path) <= 40 else f"{path[:18]}…{path[-21:]}"

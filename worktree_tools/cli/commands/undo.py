@@ -1,16 +1,32 @@
+import itertools
 import time
+from pathlib import Path
 
 import click
 
+from worktree_tools.cli.console import ConsoleReporter, print_message
 from worktree_tools.cli.output import CommandOutput, JsonObject, define_command
 from worktree_tools.cli.parameters import complete_worktree_names
+from worktree_tools.cli.views.setup import report_setup_result
+from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.formatting import escape_control_characters, format_truncated_list
 from worktree_tools.git.refs import HeadState
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.process.spawning import format_wtt_command
-from worktree_tools.repository import read_repository_snapshot
-from worktree_tools.snapshots.restore import UndoResult, restore_checkpoint
-from worktree_tools.snapshots.store import Checkpoint, CheckpointStore
+from worktree_tools.repository import RepositorySnapshot, read_repository_snapshot, select_by_name
+from worktree_tools.snapshots.restore import (
+    RemovedWorktree,
+    UndoResult,
+    list_removed_worktrees,
+    recreate_worktree,
+    restore_checkpoint,
+)
+from worktree_tools.snapshots.store import Checkpoint, open_store
+from worktree_tools.trash.entry import load_entries
+lazy from worktree_tools.provision.setup import SetupResult, set_up_worktree, update_dependencies
+lazy from worktree_tools.trash.restore import restore_from_trash
+
+_MAX_LISTED_COUNT = 100
 
 
 @define_command("undo", example="wtt undo\nwtt undo --list fix-export\nwtt undo --to 12 fix-export")
@@ -18,27 +34,119 @@ from worktree_tools.snapshots.store import Checkpoint, CheckpointStore
 @click.option("--list", "list_only", is_flag=True, help="Show the checkpoints, newest first.")
 @click.option("--to", "checkpoint_id", type=int, metavar="ID", help="Restore this checkpoint.")
 def undo_changes(name: str | None, list_only: bool, checkpoint_id: int | None) -> CommandOutput:
-    """Restore HEAD, the index and the files from a checkpoint.
+    """Reverse the latest command that changed a worktree, or recreate a deleted worktree.
 
     A checkpoint is recorded before each command of an agent that may write, and before sync, apply
-    and undo itself. The default is the latest one that differs from the present state.
+    and undo itself. Later changes stay. With --to, the whole checkpoint is restored.
     """
     if list_only and checkpoint_id is not None:
         raise click.UsageError("Give either --list or --to.")
     snapshot = read_repository_snapshot()
-    worktree = snapshot.resolve_worktree(name) if name else snapshot.current_worktree
+    removed = _find_removed_worktree(snapshot, name, not list_only and checkpoint_id is None)
     if list_only:
-        checkpoints = CheckpointStore(worktree.git).list_checkpoints()
-        text = "\n".join(map(_format_checkpoint, checkpoints)) or "There are no checkpoints."
-        return CommandOutput({"checkpoints": list(map(_serialize_checkpoint, checkpoints))}, text)
-    result = restore_checkpoint(snapshot, worktree, checkpoint_id)
-    data = {
+        store = removed.store if removed else open_store(_resolve_worktree(snapshot, name).git)
+        checkpoints = itertools.islice(store.iterate_checkpoints(), _MAX_LISTED_COUNT)
+        rows = [(_serialize_checkpoint(c), _format_checkpoint(c)) for c in checkpoints]
+        text = "\n".join(line for _, line in rows) or "There are no checkpoints."
+        return CommandOutput({"checkpoints": [data for data, _ in rows]}, text)
+    if removed:
+        result = recreate_worktree(snapshot, removed)
+        print_message(f"Recreated {removed.path}.")
+        snapshot, name = snapshot.reload(), str(removed.path)
+    elif name and not snapshot.find_worktree(name) and _is_in_trash(snapshot, name):
+        restored = restore_from_trash(snapshot, name, progress=ConsoleReporter())
+        if restored.setup:
+            report_setup_result(restored.setup)
+        if checkpoint_id is None:
+            data: JsonObject = {
+                "path": restored.path,
+                "restored": None,
+                "previous": None,
+                "unrestored": [],
+            }
+            return CommandOutput(data, f"Restored {restored.path} from the trash.")
+        snapshot, name = snapshot.reload(), str(restored.path)
+    worktree = _resolve_worktree(snapshot, name)
+    if not removed or checkpoint_id is not None:
+        result = restore_checkpoint(snapshot, worktree, checkpoint_id)
+    result = _restore_dependencies(snapshot.reload(), worktree.path, result, bool(removed))
+    return CommandOutput(
+        _serialize_result(result, worktree), _format_result(result, worktree if name else None)
+    )
+
+
+def _resolve_worktree(snapshot: RepositorySnapshot, name: str | None) -> Worktree:
+    worktree = snapshot.resolve_worktree(name) if name else snapshot.current_worktree
+    if worktree.is_missing:
+        message = f"The worktree at {worktree.path} is missing, and it has no checkpoint."
+        raise WttError(ErrorCode.DIRECTORY_MISSING, message, "Mount its disk, or move it back.")
+    return worktree
+
+
+def _find_removed_worktree(
+    snapshot: RepositorySnapshot, name: str | None, is_plain_undo: bool
+) -> RemovedWorktree | None:
+    """Return the deleted worktree `name`, or else the one that the latest command deleted."""
+    removed = list_removed_worktrees(snapshot)
+    if name:
+        if (worktree := snapshot.find_worktree(name)) and not worktree.is_missing:
+            return None
+        matches = select_by_name(name, removed) or select_by_name(
+            snapshot.prefix_name(name), removed
+        )
+        trashed = select_by_name(name, load_entries(snapshot))
+        removal_time = max((entry.removal_time for entry in trashed), default=0)
+        return next((match for match in matches if match.checkpoint.time > removal_time), None)
+    if not (removed and is_plain_undo):
+        return None
+    latest = next(open_store(snapshot.current_worktree.git).iterate_checkpoints(), None)
+    deleted_by_latest = (
+        worktree
+        for worktree in removed
+        if latest
+        and not worktree.checkpoint.end_state
+        and (worktree.checkpoint.command, worktree.checkpoint.session_id)
+        == (latest.command, latest.session_id)
+    )
+    return next(deleted_by_latest, None)
+
+
+def _is_in_trash(snapshot: RepositorySnapshot, name: str) -> bool:
+    entries = load_entries(snapshot)
+    return bool(
+        select_by_name(name, entries) or select_by_name(snapshot.prefix_name(name), entries)
+    )
+
+
+def _restore_dependencies(
+    snapshot: RepositorySnapshot, path: Path, result: UndoResult, is_recreated: bool
+) -> UndoResult:
+    """Run setup where it is due, and add the directories that are still absent to `result`."""
+    worktree, progress = snapshot.resolve_worktree(str(path)), ConsoleReporter()
+
+    def list_absent_directories() -> list[str]:
+        return [f"{d}/" for d in result.restored.state.dependency_paths if not (path / d).exists()]
+
+    setup: SetupResult | None
+    if is_recreated or list_absent_directories():
+        setup = set_up_worktree(snapshot, worktree, allow_untrusted=False, progress=progress)
+    else:
+        setup = update_dependencies(snapshot, worktree, progress=progress)
+    if setup:
+        report_setup_result(setup)
+    return result._replace(unrestored_paths=[*result.unrestored_paths, *list_absent_directories()])
+
+
+def _serialize_result(result: UndoResult, worktree: Worktree) -> JsonObject:
+    return {
         "path": worktree.path,
         "restored": _serialize_checkpoint(result.restored),
         "previous": _serialize_checkpoint(result.previous),
+        "deleted": result.deleted_paths,
+        "replaced": result.replaced_paths,
         "unrestored": result.unrestored_paths,
+        "kept_branches": result.kept_branches,
     }
-    return CommandOutput(data, _format_result(result, worktree if name else None))
 
 
 def _serialize_checkpoint(checkpoint: Checkpoint) -> JsonObject:
@@ -71,12 +179,19 @@ def _format_head(head: HeadState) -> str:
 def _format_result(result: UndoResult, named_worktree: Worktree | None) -> str:
     restored, previous = result.restored, result.previous
     lines = [f"Restored checkpoint {restored.id}, from before `{_format_command(restored)}`."]
-    if restored.state.head != previous.state.head:
-        heads = _format_head(previous.state.head), _format_head(restored.state.head)
-        lines.append("HEAD moved from {} to {}.".format(*heads))
-    if result.unrestored_paths:
-        paths = format_truncated_list(result.unrestored_paths)
-        lines.append(f"Left unchanged, because a checkpoint cannot hold them: {paths}")
+    heads = previous.state.head, (previous.end_state or previous.state).head
+    if heads[0] != heads[1]:
+        lines.append("HEAD moved from {} to {}.".format(*map(_format_head, heads)))
+    for branch in result.kept_branches:
+        tip = restored.state.get_all_tips()[branch]
+        lines.append(f"{branch} was at {tip:.10}. It was not moved, because it has later commits.")
+    for heading, paths in (
+        ("Deleted:", result.deleted_paths),
+        ("Replaced uncommitted content:", result.replaced_paths),
+        ("Not restored:", result.unrestored_paths),
+    ):
+        if paths:
+            lines += [heading, *(f"  {escape_control_characters(path)}" for path in paths)]
     path_args = [named_worktree.path] if named_worktree else []
     command = format_wtt_command("undo", "--to", str(previous.id), *path_args)
     lines.append(f"To reverse this: {command}")
