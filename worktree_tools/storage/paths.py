@@ -39,6 +39,8 @@ AGENT_SETTINGS_PATHS = frozendict(
     codex=".codex/hooks.json",
     gemini=".gemini/settings.json",
     cursor=".cursor/hooks.json",
+    copilot=".github/hooks/worktree-tools.json",
+    opencode=".opencode/plugins/worktree-tools.js",
 )
 
 

@@ -10,6 +10,7 @@ from worktree_tools.snapshots.store import find_store
 from worktree_tools.storage.paths import Lock, WorktreePaths
 from worktree_tools.trash.entry import EntryPhase, TrashEntry, load_entry, mark_entry_deleted
 from worktree_tools.trash.transaction import delete_entry_records, recover_entries
+lazy from worktree_tools.provision.database_retention import release_databases
 lazy from worktree_tools.provision.prebuilt.spares import recycle_directory
 
 
@@ -38,6 +39,7 @@ def purge_entry(
         if entry is None or entry.phase is not EntryPhase.DELETING:
             return
         try:
+            release_databases(snapshot, entry.git_directory, entry.files_directory)
             for path in entry.pending_directories:
                 if is_directory(entry.files_directory / path, follow_symlinks=False):
                     manifest = WorktreePaths(entry.git_directory).get_manifest(path)
