@@ -4,8 +4,8 @@ import pytest
 
 from tests.agents.hook_client import AGENT_NAMES, HookClient
 from tests.support import Checkout
-from worktree_tools.agents.shell.parser import list_simple_commands
-from worktree_tools.agents.shell.write_targets import list_write_targets
+from worktree_tools.agents.programs import list_targets
+from worktree_tools.agents.shell import parse_command_line
 
 # MAIN is the main checkout. These run in a linked worktree, beside the worktree `other`.
 OUTSIDE_WRITES = r"""
@@ -41,6 +41,8 @@ cd "$(wtt path other)" && make
 touch link-to-main/f
 git worktree remove --force other
 wtt undo other
+rm -f 2>/dev/null MAIN/f
+chmod -x MAIN/f
 wtt exec --all -- make
 wtt run --in other -- make
 """
@@ -78,8 +80,8 @@ def test_write_targets_leave_worktree_only_for_commands_that_write_elsewhere(rep
 
     def writes_outside(line):
         command = line.replace("MAIN", str(repo.path)).replace(r"\n", "\n")
-        commands = list_simple_commands(command, worktree.path)
-        targets = [target for item in commands for target in list_write_targets(item)]
+        commands = parse_command_line(command, worktree.path)
+        targets = [target for item in commands for target in list_targets(item)]
         return any(not target.path.is_relative_to(worktree.path) for target in targets)
 
     assert [line for line in OUTSIDE_WRITES.strip().split("\n") if not writes_outside(line)] == []
@@ -87,8 +89,8 @@ def test_write_targets_leave_worktree_only_for_commands_that_write_elsewhere(rep
 
 
 def test_long_command_list_is_analyzed_to_its_end(tmp_path):
-    commands = list_simple_commands("true && " * 3000 + "touch /x/y", tmp_path)
-    assert str(list_write_targets(commands[-2])[0].path) == "/x/y"
+    commands = parse_command_line("true && " * 3000 + "touch /x/y", tmp_path)
+    assert str(list_targets(commands[-2])[0].path) == "/x/y"
 
 
 @pytest.mark.parametrize("name", AGENT_NAMES)

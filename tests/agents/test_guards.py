@@ -1,14 +1,14 @@
 """The guards for the stash and the merge gate, and the checkpoints before an agent writes."""
 
 import os
-from pathlib import Path
 
 import pytest
 
 from tests.agents.hook_client import AGENT_NAMES, HookClient
 from tests.support import require_program
-from worktree_tools.agents.guards.gate_guard import find_gate_bypass
-from worktree_tools.agents.shell.parser import list_simple_commands
+from worktree_tools.agents.programs import is_read_only
+from worktree_tools.agents.shared_state import find_protected_effect
+from worktree_tools.agents.shell import parse_command_line
 
 BYPASSES = """
 WTT_SKIP=1 git merge bad
@@ -43,9 +43,10 @@ wtt merge trust
 """
 
 
-def test_gate_bypass_is_detected_only_where_it_takes_effect():
+def test_gate_bypass_is_detected_only_where_it_takes_effect(tmp_path):
     def is_bypass(line):
-        return any(map(find_gate_bypass, list_simple_commands(line, Path())))
+        *commands, final_state = parse_command_line(line, tmp_path)
+        return find_protected_effect([*(c for c in commands if not is_read_only(c)), final_state])
 
     assert [line for line in BYPASSES.strip().split("\n") if not is_bypass(line)] == []
     assert list(filter(is_bypass, ORDINARY_COMMANDS.strip().split("\n"))) == []

@@ -189,16 +189,10 @@ def test_tool_hook_imports_only_lightweight_modules(repo):
         result = repo.run(sys.executable, "-c", code, "agent", "claude", input=payload)
         return set(result.stderr.split())
 
-    first_edit_modules = list_imported_modules(agent.build_edit_call("README"))
-    assert "worktree_tools.agents.edit_permit" in first_edit_modules
-    assert not first_edit_modules & {"sqlite3", "subprocess", "typing"}
-    agent.end_turn()
     edit_modules = list_imported_modules(agent.build_edit_call("a"))
-    assert "worktree_tools.agents.guards.write_guard" in edit_modules
-    assert not edit_modules & {"click", "psutil", "rich", "tomllib", "tree_sitter", "traceback"}
+    assert "worktree_tools.agents.guards" in edit_modules
+    assert not edit_modules & {"click", "psutil", "rich", "tomllib", "subprocess", "traceback"}
     packages = {name.split(".")[1] for name in edit_modules if name.startswith("worktree_tools.")}
     assert not packages & {"cleanup", "ecosystems", "filetree", "lifecycle", "merge", "provision"}
-    repeated_edit_modules = list_imported_modules(agent.build_edit_call("b"))
-    assert not repeated_edit_modules & {"sqlite3", "subprocess", "typing"}
-    for command in ("npm test", "git status", "git log | head -3 && ls"):
-        assert "tree_sitter" not in list_imported_modules(agent.build_shell_call(command))
+    command_modules = list_imported_modules(agent.build_shell_call("git log | head -3 && ls *"))
+    assert command_modules - edit_modules <= {"worktree_tools.agents.shell", "glob", "fnmatch"}

@@ -40,7 +40,7 @@ def test_read_only_command_sees_write_ahead_log_that_agent_hook_left(repo):
     ("variable", "setting"),
     [
         ("CODEX_THREAD_ID", "writable_roots = "),
-        ("CLAUDECODE", '"allowWrite": '),
+        ("CLAUDE_CODE_CHILD_SESSION", '"allowWrite": '),
         ("GEMINI_CLI", '"sandboxAllowedPaths": '),
         ("CURSOR_AGENT", '"additionalReadwritePaths": '),
     ],

@@ -166,7 +166,7 @@ def test_skipped_pre_commit_id_records_one_event_for_each_route(any_git, project
 
 
 @pytest.mark.parametrize(
-    ("agent_variable", "has_hint"), [("UNRELATED", True), ("CLAUDECODE", False)]
+    ("agent_variable", "has_hint"), [("UNRELATED", True), ("CLAUDE_CODE_CHILD_SESSION", False)]
 )
 def test_refusal_mentions_bypass_only_to_person(agent_variable, has_hint, project):
     project.create_branch("bad")

@@ -1,7 +1,7 @@
-"""Turning a hook's payload into its response. A failure neither blocks nor permits anything."""
+"""Turning a hook's payload into its response. A failure never approves anything."""
 
 import json
-import os
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -12,20 +12,43 @@ from worktree_tools.agents.adapters.base import (
     WORKTREE_EVENTS,
     Adapter,
     AgentEvent,
+    Permission,
+    PermissionDecision,
     ToolCall,
 )
 from worktree_tools.agents.adapters.payload import JsonObject, Payload, parse_payload
 from worktree_tools.agents.adapters.registry import get_adapter
-from worktree_tools.agents.session_context import HookCaller, resolve_session
-from worktree_tools.agents.sessions import find_scope, resolve_path
+from worktree_tools.agents.sessions import (
+    HookCaller,
+    SessionContext,
+    SessionScope,
+    acquire_lease,
+    find_lease_holder,
+    find_scope,
+    list_checkouts,
+    map_paths_to_scopes,
+    record_session_activity,
+    resolve_path,
+)
 from worktree_tools.errors import WttError
+from worktree_tools.git_hooks.repair import is_repair_needed, repair_hooks
+from worktree_tools.storage.paths import get_user_state_paths, hash_path
 from worktree_tools.storage.sessions import Activity, open_user_store
-lazy from worktree_tools.agents import turns, worktree_hooks
-lazy from worktree_tools.agents.guards.write_guard import check_command, check_edit
-lazy from worktree_tools.agents.messages import format_context
-lazy from worktree_tools.agents.permit_writer import write_edit_permit
-lazy from worktree_tools.agents.tool_results import record_command_result, record_edit_result
+lazy from worktree_tools.agents import (
+    changes,
+    checkpointing,
+    guards,
+    messages,
+    shared_state,
+    turns,
+    worktree_hooks,
+)
+lazy from worktree_tools.agents.programs import Access, is_read_only
+lazy from worktree_tools.agents.shell import parse_command_line
 lazy from worktree_tools.storage.logs import diagnose_exception, log_failure
+
+_REPEAT_TIMEOUT_SECONDS = 3600
+_REPEAT_ADVICE = "The same call is allowed if repeated."
 
 
 class HookResponse(NamedTuple):
@@ -35,65 +58,53 @@ class HookResponse(NamedTuple):
 
 
 def handle_hook(agent_name: str, data: bytes) -> HookResponse:
-    adapter, directory, event = None, None, None
+    adapter, caller, scope, event, call = None, None, None, None, None
     try:
         adapter = get_adapter(agent_name)
         payload = parse_payload(data)
         if payload.is_truthy("cursor_version"):  # Cursor also runs Claude's hooks.
             adapter = get_adapter("cursor")
-        event = adapter.events.get(payload.require_string("hook_event_name"))
+        payload = adapter.normalize_payload(payload)
+        if not (event := adapter.events.get(payload.require_string("hook_event_name"))):
+            return HookResponse(adapter.empty_response)
         directory = resolve_path(adapter.get_working_directory(payload))
+        scope = find_scope(directory) if directory.is_dir() else None
         if event in WORKTREE_EVENTS:
             return HookResponse(worktree_hooks.handle_worktree_event(event, payload, directory))
-        response = _handle_event(adapter, event, payload, directory) if event else None
+        for checkout in list_checkouts(scope):
+            if is_repair_needed(checkout.common_directory):
+                repair_hooks(checkout.repository)
+        conversation_id, subagent_id = (
+            adapter.get_conversation_id(payload),
+            payload.get_string("agent_id"),
+        )
+        is_isolated = adapter.isolates_subagents and bool(subagent_id)
+        pid = adapter.get_agent_pid()
+        caller = HookCaller(adapter.name, conversation_id, directory, pid, subagent_id, is_isolated)
+        if event not in (*TOOL_EVENTS, AgentEvent.AFTER_EDIT):
+            response = turns.handle_turn_event(adapter, event, payload, caller, scope)
+        else:
+            call = _parse_tool_call(adapter, event, payload, directory)
+            response = _handle_tool_event(adapter, event, payload, caller, scope, call)
         return HookResponse(json.dumps(response) if response else adapter.empty_response)
     except Exception as exception:
         error = diagnose_exception(exception)
-        _log_hook_failure(agent_name, directory, error)
-        # The worktree hooks replace the agent's own action, so it must learn of their failure.
-        exit_status = 1 if event in WORKTREE_EVENTS else 0
+        with suppress(WttError, OSError):
+            scope = scope or find_scope(Path.cwd())
+        store = scope.store if scope else open_user_store()
+        log_failure(store.database.paths, f"the {agent_name} agent's hook", error)
         stdout = adapter.empty_response if adapter else ""
-        return HookResponse(stdout, f"worktree-tools: {error}", exit_status)
+        if adapter and caller and call and event is AgentEvent.BEFORE_TOOL:
+            with suppress(Exception):  # The first failure is the one to report.
+                if decision := _checkpoint_unguarded_command(caller, scope, call):
+                    stdout = json.dumps(adapter.build_decision_response(decision))
+        # The worktree hooks replace the agent's own action, so it must learn of their failure.
+        return HookResponse(stdout, f"worktree-tools: {error}", int(event in WORKTREE_EVENTS))
 
 
-def _handle_event(
-    adapter: Adapter, event: AgentEvent, payload: Payload, directory: Path
-) -> JsonObject | None:
-    conversation_id = adapter.get_conversation_id(payload)
-    pid, subagent_id = adapter.get_agent_pid(), payload.get_string("agent_id")
-    is_isolated = adapter.isolates_subagents and bool(subagent_id)
-    caller = HookCaller(adapter.name, conversation_id, directory, pid, subagent_id, is_isolated)
-    if event in (*TOOL_EVENTS, AgentEvent.AFTER_EDIT):
-        return _handle_tool_event(adapter, event, payload, caller)
-    if event is AgentEvent.PROMPT:
-        turns.record_prompt(caller, adapter.get_prompt_activity(payload))
-        return None
-    if subagent_id:  # Its turns are part of its parent's turn.
-        return None
-    messages = []
-    if event is AgentEvent.SESSION_START:
-        messages = turns.start_session(
-            caller, is_mid_turn=payload.get_string("source") == "compact"
-        )
-    elif event is AgentEvent.TURN_START:
-        if context := resolve_session(caller, Activity.WORKING, may_relocate=True):
-            messages = turns.start_turn(context, adapter.get_prompt(payload))
-            write_edit_permit(adapter, payload, context, ToolCall())
-    elif event is AgentEvent.TURN_END:
-        turns.end_turn(caller, adapter.list_background_task_types(payload))
-    else:  # After `clear` and `resume` the agent stays in the worktree, with another session.
-        turns.end_session(
-            caller, is_agent_exit=payload.get_string("reason") not in ("clear", "resume")
-        )
-    if not messages:
-        return None
-    event_name = payload.require_string("hook_event_name")
-    return adapter.build_context_response(event_name, format_context(messages))
-
-
-def _handle_tool_event(
-    adapter: Adapter, event: AgentEvent, payload: Payload, caller: HookCaller
-) -> JsonObject | None:
+def _parse_tool_call(
+    adapter: Adapter, event: AgentEvent, payload: Payload, cwd: Path
+) -> ToolCall | None:
     if event is AgentEvent.AFTER_EDIT:
         call = ToolCall(paths=(Path(payload.require_path("file_path")),))
     elif (tool_name := payload.require_string("tool_name")) in adapter.edit_tool_names:
@@ -101,40 +112,189 @@ def _handle_tool_event(
     elif tool_name in adapter.shell_tool_names:
         call = adapter.parse_shell_call(tool_name, payload.require_object("tool_input"))
     else:
-        if tool_name in adapter.relocation_tool_names and event is AgentEvent.AFTER_TOOL:
-            resolve_session(caller, Activity.WORKING, may_relocate=not caller.subagent_id)
         return None
-    is_before = event is AgentEvent.BEFORE_TOOL
-    if not (context := resolve_session(caller, Activity.WORKING if is_before else None)):
-        return None
-    directory = caller.working_directory / adapter.get_tool_directory(payload) / call.directory
-    call = call._replace(
+    directory = cwd / adapter.get_tool_directory(payload) / call.directory
+    return call._replace(
         id=payload.get_string("tool_use_id") or str(zlib.crc32(ascii(call.command).encode())),
         directory=resolve_path(directory),
         paths=tuple(resolve_path(directory / path) for path in call.paths),
         prompting=adapter.get_prompting(payload),
     )
-    if is_before:
-        decision = (check_edit if call.command is None else check_command)(context, call)
-        if not decision and call.command is None:
-            write_edit_permit(adapter, payload, context, call)
-        return adapter.build_decision_response(decision) if decision else None
-    if (session := context.session).activity is Activity.WAITING:
-        session.store.update_session(session, activity=Activity.WORKING)
-    if call.command is not None:
-        record_command_result(context, call)
-    elif event is AgentEvent.TOOL_FAILURE or adapter.has_tool_error(payload):
-        return None
-    else:
-        record_edit_result(context, call)
-    write_edit_permit(adapter, payload, context, call)
+
+
+def _handle_tool_event(
+    adapter: Adapter,
+    event: AgentEvent,
+    payload: Payload,
+    caller: HookCaller,
+    scope: SessionScope | None,
+    call: ToolCall | None,
+) -> JsonObject | None:
+    is_before = event is AgentEvent.BEFORE_TOOL
+    if not call:
+        if (
+            event is AgentEvent.AFTER_TOOL
+            and payload.get_string("tool_name") in adapter.relocation_tool_names
+        ):
+            record_session_activity(
+                caller, scope, Activity.WORKING, may_relocate=not caller.subagent_id
+            )
+    elif context := record_session_activity(caller, scope, Activity.WORKING if is_before else None):
+        if is_before:
+            decision = _guard_and_start_call(context, call)
+            return adapter.build_decision_response(decision) if decision else None
+        has_failed = event is AgentEvent.TOOL_FAILURE or adapter.has_tool_error(payload)
+        _record_call_result(context, call._replace(paths=()) if has_failed else call)
     return None
 
 
-def _log_hook_failure(agent_name: str, directory: Path | None, error: WttError) -> None:
-    store = open_user_store()
-    with suppress(WttError, OSError):
-        store = find_scope(
-            directory if directory and os.path.isdir(directory) else Path.cwd()
-        ).store
-    log_failure(store.database.paths, f"the {agent_name} agent's hook", error)
+def _guard_and_start_call(context: SessionContext, call: ToolCall) -> PermissionDecision | None:
+    """Run the steps before a tool call. Unless it is refused, it has its leases and checkpoints."""
+    session, analysis = context.session, guards.analyze_call(context, call)
+    # 1. Refuse what is certainly wrong, or needs an approval that this agent cannot ask for.
+    if reason := guards.check_directories_exist(context, analysis):
+        return PermissionDecision(Permission.DENY, reason)
+    if session.is_read_only:
+        return guards.decide_read_only_call(session, call, analysis)
+    approval = guards.decide_approval(context, call, analysis)
+    if approval and approval.permission is Permission.DENY:
+        return approval
+    if reason := (
+        guards.check_confinement(context, analysis, Access.WRITES)
+        or (analysis.commands and shared_state.check_stash(analysis.commands))
+        # 2. Refuse once what may be wrong.
+        or _refuse_once(context.caller, call, _check_possible_writes(context, analysis))
+        # 3. Become the only writer, and make sure that `wtt undo` can reverse the call.
+        or _acquire_leases(context, analysis.list_scopes(Access.MAY_WRITE))
+        or _record_checkpoints(context, call, analysis)
+    ):
+        return PermissionDecision(Permission.DENY, reason)
+    # 4. Record what the hook after the call, and the next turn, need to know.
+    if analysis.directories:
+        session.store.record_command_start(session.id, call.id, None)
+        _record_shell_directory(context, analysis.directories[-1])
+    return approval
+
+
+def _check_possible_writes(context: SessionContext, analysis: guards.CallAnalysis) -> str | None:
+    if reason := guards.check_confinement(context, analysis, Access.NAMES):
+        return reason
+    for scope in analysis.targets_by_scope.keys() - analysis.list_scopes(Access.MAY_WRITE):
+        if (holder := find_lease_holder(scope)) and holder.id != context.session.id:
+            return messages.format_lease_refusal(scope, holder)
+    return None
+
+
+def _refuse_once(
+    caller: HookCaller, call: ToolCall, reason: str | None, kind: str = "write"
+) -> str | None:
+    """Return `reason`, and record it, unless `call` was recently refused for that `kind` of reason.
+
+    The record is an empty file, which can be created on a full disk, unlike a row.
+    """
+    if not reason:
+        return None
+    key = ascii(
+        (kind, caller.conversation_id, caller.subagent_id, call.command, call.paths, call.directory)
+    )
+    marker = get_user_state_paths().state_directory / "locks" / f"{hash_path(key)}.refusal"
+    with suppress(OSError):
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        for path in marker.parent.glob(f"*{marker.suffix}"):
+            if time.time() - path.stat().st_mtime > _REPEAT_TIMEOUT_SECONDS:
+                path.unlink()
+    try:
+        marker.touch(exist_ok=False)
+    except FileExistsError:
+        return None
+    except OSError:  # A failure of ours must not block every command.
+        return None if kind == "checkpoint" else reason
+    return f"{reason} {_REPEAT_ADVICE}"
+
+
+def _acquire_leases(context: SessionContext, scopes: list[SessionScope]) -> str | None:
+    """Acquire the lease on each scope, or return the reason to refuse the call."""
+    session_id, subagent_id = context.session.id, context.caller.subagent_id
+    for scope in scopes:
+        if holder := acquire_lease(scope, session_id):
+            return messages.format_lease_refusal(scope, holder)
+        # The model reads added context only after the edit, so the first call is refused.
+        head = changes.read_new_head(scope, session_id, subagent_id)
+        if head and (switch := changes.record_head(scope, session_id, head, subagent_id)):
+            description = messages.format_branch_switch(scope, *switch)
+            return f"Not run, this once: {description} Its files may differ. {_REPEAT_ADVICE}"
+    return None
+
+
+def _record_checkpoints(
+    context: SessionContext, call: ToolCall, analysis: guards.CallAnalysis
+) -> str | None:
+    """Checkpoint each scope that `call` may write in. Refuse the call once if that fails."""
+    session_id, descriptions = context.session.id, {}
+    for scope, targets in analysis.targets_by_scope.items():
+        if call.command is not None:
+            descriptions[scope] = call.command
+        elif paths := [
+            p for p, _ in targets if changes.record_unsaved_content(scope, session_id, p)
+        ]:
+            descriptions[scope] = f"edit {paths[0].relative_to(scope.directory)}"
+    if reason := _start_checkpoints(context.caller, call, session_id, descriptions):
+        return reason
+    for scope in descriptions:
+        scope.store.record_command_start(session_id, call.id, scope.directory)
+    return None
+
+
+def _start_checkpoints(
+    caller: HookCaller, call: ToolCall, session_id: str, descriptions: dict[SessionScope, str]
+) -> str | None:
+    checkouts = {scope: text for scope, text in descriptions.items() if scope.git_directory}
+    failures = [
+        checkpointing.start_command(s.git, text, session_id) for s, text in checkouts.items()
+    ]
+    reason = " ".join(filter(None, failures))
+    return _refuse_once(caller, call, reason and f"Not run, this once. {reason}", "checkpoint")
+
+
+def _checkpoint_unguarded_command(
+    caller: HookCaller, scope: SessionScope | None, call: ToolCall
+) -> PermissionDecision | None:
+    """After a failure of the guards, such as a full disk, still record a checkpoint or say so."""
+    if not call.command or all(map(is_read_only, parse_command_line(call.command, call.directory))):
+        return None
+    descriptions = dict.fromkeys(list_checkouts(scope), call.command)
+    reason = _start_checkpoints(caller, call, caller.conversation_id, descriptions)
+    return PermissionDecision(Permission.DENY, reason) if reason else None
+
+
+def _record_shell_directory(context: SessionContext, directory: Path) -> None:
+    """Keep the session from following a `cd` into a checkout that it may not write to."""
+    caller, session = context.caller, context.session
+    if directory == caller.working_directory or caller.subagent_id or not directory.is_dir():
+        return
+    if guards.find_confining_scope(context, scope := find_scope(directory)):
+        session.store.update_session(session, reported_directory=scope.directory)
+
+
+def _record_call_result(context: SessionContext, call: ToolCall) -> None:
+    """Run the steps after a tool call: close its checkpoints, and record what it has changed."""
+    session, subagent_id = context.session, context.caller.subagent_id
+    if session.activity is Activity.WAITING:
+        session.store.update_session(session, activity=Activity.WORKING)
+    start_times = changes.end_commands(session, call.id, is_running=call.is_background)
+    for path, scopes in map_paths_to_scopes(context, call.paths).items():
+        for scope in scopes:
+            changes.record_edit(scope, session.id, path, time.time())
+    if call.command is None:
+        return
+    analysis = guards.analyze_call(context, call)
+    for scope in analysis.targets_by_scope:
+        if start_time := start_times.get(scope.directory):
+            changes.record_command_outputs(scope, session.id, analysis.commands, start_time)
+            # Any other switch during the command was made by another process, and is reported.
+            head = changes.read_new_head(scope, session.id, subagent_id)
+            if head and any(changes.may_switch_to(c, head.branch) for c in analysis.commands):
+                changes.record_head(scope, session.id, head, subagent_id)
+    if start_times and any(map(changes.may_create_worktree, analysis.commands)):
+        for scope in list_checkouts(context.caller_scope):
+            changes.record_created_worktrees(scope, session.id, min(start_times.values()))

@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from worktree_tools.agents.sessions import SessionScope
-from worktree_tools.git.refs import HeadState
 from worktree_tools.git.worktrees import get_operation_in_progress
 from worktree_tools.process.spawning import format_wtt_command
-from worktree_tools.storage.sessions import Session, quote_text
+from worktree_tools.storage.sessions import RecordedHead, Session, quote_text
 
 # Agents move longer context into a file, which the model may never open.
 _MAX_CONTEXT_BYTES = 7700
@@ -18,7 +17,9 @@ _MAX_PATH_LIST_BYTES = 2000
 _MAX_MERGE_MESSAGE_LENGTH = 800
 
 
-def format_branch_switch(scope: SessionScope, old_head: HeadState, new_head: HeadState) -> str:
+def format_branch_switch(
+    scope: SessionScope, old_head: RecordedHead, new_head: RecordedHead
+) -> str:
     operation = get_operation_in_progress(scope.git.git_directory)
     return (
         f"{quote_text(scope.directory)} was switched from {_format_head(old_head)} to "
@@ -26,7 +27,7 @@ def format_branch_switch(scope: SessionScope, old_head: HeadState, new_head: Hea
     )
 
 
-def _format_head(head: HeadState) -> str:
+def _format_head(head: RecordedHead) -> str:
     if head.branch:
         return f"branch {quote_text(head.branch)}"
     return f"a detached HEAD at {head.commit!s:.12}"

@@ -13,15 +13,19 @@ from worktree_tools.storage.sessions import (
     Session,
     SessionStore,
     derive_title,
-    find_session_records,
-    list_session_replicas,
+    generate_session_id,
     open_user_store,
     quote_text,
     validate_session_id,
 )
+lazy from worktree_tools.agents.messages import format_missing_directory
 lazy from worktree_tools.agents.notes import collect_turn_notes
 lazy from worktree_tools.cleanup.removal import remove_worktree
 lazy from worktree_tools.cleanup.results import RemovalReport
+lazy from worktree_tools.git.refs import read_head, resolve_commit
+lazy from worktree_tools.lifecycle import create_and_set_up_worktree
+lazy from worktree_tools.provision.setup import SetupResult
+lazy from worktree_tools.repository import RepositorySnapshot, read_repository_snapshot
 
 
 def open_current_store() -> SessionStore:
@@ -37,7 +41,7 @@ def resolve_session_name(name: str) -> Session:
         s for s in sessions if name and (s.id.startswith(name) or s.title == name)
     ]
     if not matches and name.isprintable():
-        matches = find_session_records(name)[:1]
+        matches = list(filter(None, [open_user_store().find_session(name)]))
     if len(matches) == 1:
         return matches[0]
     code = ErrorCode.AMBIGUOUS_SESSION if matches else ErrorCode.UNKNOWN_SESSION
@@ -51,7 +55,7 @@ def read_session_notes(session_id: str, *, peek: bool) -> list[Note]:
     scope = scopes.find_current_scope()
     session = scope.store.get_session(session_id) if scope else None
     if not (session or (scope and scope.git_directory)):  # Each repository has its own ids.
-        session = next(iter(find_session_records(session_id)), None)
+        session = open_user_store().find_session(session_id)
     if session is None:
         scope = scope or scopes.require_current_scope()
         register_session(scope, Session(scope.store, session_id, "", scope.directory))
@@ -71,11 +75,8 @@ def move_session(session: Session, destination: str) -> Session:
     scope = _resolve_destination(destination)
     if not scopes.is_scope_missing(session.store, session.path):
         _require_no_running_task(session)
-    session.store.release_leases(session.id)
-    if scope.store is not session.store:
-        scope.store.add_session(session)
-        session.store.delete_session(session.id)
-        session = scope.store.get_session(session.id) or session
+    session.release_leases()
+    session = scope.store.adopt_session(session)
     moved_session = scope.store.update_session(session, path=scope.directory)
     if moved_session.path != session.path:
         reset_baseline(scope, session.id)
@@ -88,8 +89,7 @@ def release_session_leases(name: str | None) -> list[Path]:
         scope = scopes.require_current_scope()
         holder = find_lease_holder(scope)
         return scope.store.release_leases(holder.id, scope.directory) if holder else []
-    replicas = list_session_replicas(resolve_session_name(name))
-    return [path for replica in replicas for path in replica.store.release_leases(replica.id)]
+    return resolve_session_name(name).release_leases()
 
 
 def delete_session(
@@ -98,8 +98,8 @@ def delete_session(
     """Delete every record of `session` and, if `with_worktree`, remove its clean worktree."""
     _require_no_running_task(session)
     scope = scopes.find_session_scope(session)
-    for replica in list_session_replicas(session):
-        replica.store.delete_session(session.id)
+    for store in session.list_stores():
+        store.delete_session(session.id)
     if with_worktree and scope and scope.git_directory:
         snapshot = scope.repository.read_snapshot()
         return remove_worktree(snapshot, snapshot.current_worktree, progress=progress)
@@ -128,3 +128,62 @@ def _resolve_destination(name: str) -> scopes.SessionScope:
     raise WttError(
         ErrorCode.DIRECTORY_MISSING, f"There is no directory {quote_text(name)}.", remedy
     )
+
+
+def fork_read_only(parent: Session, name: str | None) -> Session:
+    return _register_fork(parent, name, _require_scope(parent), is_read_only=True)
+
+
+def fork_into_worktree(
+    parent: Session, name: str | None, *, carry: bool, progress: ProgressReporter
+) -> tuple[Session, SetupResult]:
+    """Fork into a new worktree, which receives the parent's uncommitted work if `carry`."""
+    remedy = f"Run `{format_wtt_command('session', 'fork', parent.id, '--read-only')}`."
+    if parent.store.is_user_store():
+        message = f"{parent.path} is not in a git repository, so a fork there must be read-only."
+        raise WttError(ErrorCode.NO_REPOSITORY, message, remedy)
+    scope = _require_scope(parent) if carry else scopes.find_session_scope(parent)
+    snapshot = read_repository_snapshot(
+        parent.path if scope else parent.store.state_directory.parent
+    )
+    if not (commit := _find_last_commit(snapshot, parent, scope, carry)):
+        raise WttError(ErrorCode.NO_COMMITS, "The session has no commit to start from.", remedy)
+    setup = create_and_set_up_worktree(
+        snapshot,
+        name or f"fork-{generate_session_id()}",
+        start_point=None if carry else commit,
+        carry_from=snapshot.current_worktree if carry else None,
+        always_new_branch=True,
+        progress=progress,
+    )
+    return _register_fork(parent, name, scopes.find_scope(setup.path), is_read_only=False), setup
+
+
+def _register_fork(
+    parent: Session, name: str | None, scope: scopes.SessionScope, *, is_read_only: bool
+) -> Session:
+    title = derive_title(name or f"Fork of {parent.title or parent.id}")
+    fork = Session(scope.store, generate_session_id(), title, scope.directory, agent=parent.agent)
+    return register_session(scope, fork._replace(parent_id=parent.id, is_read_only=is_read_only))
+
+
+def _require_scope(session: Session) -> scopes.SessionScope:
+    if scope := scopes.find_session_scope(session):
+        return scope
+    remedy = "Or fork it into a new worktree, without `--carry`."
+    message = format_missing_directory(session, session.path)
+    raise WttError(ErrorCode.DIRECTORY_MISSING, message, remedy)
+
+
+def _find_last_commit(
+    snapshot: RepositorySnapshot, session: Session, scope: scopes.SessionScope | None, carry: bool
+) -> str | None:
+    """Return the tip of the session's branch, even if its checkout has switched to another."""
+    recorded_head = session.store.load_head(session.id, "", session.path)
+    head = read_head(snapshot.current_git) if scope else None
+    if head and (carry or not recorded_head or recorded_head.branch == head.branch):
+        return head.commit
+    if recorded_head and recorded_head.branch and recorded_head.branch in snapshot.branches:
+        return snapshot.branches[recorded_head.branch].tip
+    commit = recorded_head.commit if recorded_head else None
+    return resolve_commit(snapshot.git, commit) if commit else None

@@ -1,7 +1,14 @@
-"""Scopes and leases."""
+"""Scopes, their write leases, and the session that a hook belongs to.
+
+A scope is the directory that a lease or a note applies to: a checkout, or the directory of a
+session outside any checkout.
+"""
 
 import os
 import time
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,16 +18,26 @@ from worktree_tools.git.names import get_stored_path
 from worktree_tools.process import inspection
 from worktree_tools.storage.paths import RepositoryPaths
 from worktree_tools.storage.sessions import (
-    CLOCK_TICK_SECONDS,
+    Activity,
     Session,
     SessionStore,
     open_store,
     open_user_store,
+    validate_session_id,
+)
+from worktree_tools.storage.task_directory import (
+    is_task_directory,
+    list_task_members,
 )
 lazy from worktree_tools.git.discovery import read_repository_paths
 lazy from worktree_tools.git.runner import Git
-lazy from worktree_tools.git.worktrees import map_linked_git_directories
 lazy from worktree_tools.repository import Repository
+
+IDLE_TIMEOUT_SECONDS = 300
+# An editor starts processes of its own, which can be mistaken for a command that never ends.
+_COMMAND_TIMEOUT_SECONDS = 3600
+# The programs that may be between an agent and its hook in the process tree.
+_WRAPPER_NAMES = ("sh", "ash", "bash", "dash", "ksh", "zsh", "fish", "timeout", "uv", "uvx")
 
 
 class SessionScope(NamedTuple):
@@ -46,20 +63,38 @@ class SessionScope(NamedTuple):
         return self.git_directory is not None and self.git_directory != self.common_directory
 
 
+class HookCaller(NamedTuple):
+    agent: str
+    conversation_id: str
+    working_directory: Path
+    pid: int | None
+    subagent_id: str  # Empty for the main agent.
+    is_isolated_subagent: bool
+
+
+class SessionContext(NamedTuple):
+    caller: HookCaller
+    session: Session
+    caller_scope: SessionScope | None  # None if the caller's working directory is missing.
+
+
 def resolve_path(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
 def find_scope(working_directory: Path) -> SessionScope:
     """Return the scope of a process in `working_directory`, which must exist."""
+    directory = resolve_path(working_directory)
+    if is_task_directory(directory):  # It is inside the main checkout if the worktree root is.
+        return SessionScope(directory, open_user_store())
     # Importing `repository` is a tenth of a hook's time, and an ordinary checkout does not need it.
-    if not (paths := find_plain_work_tree(resolve_path(working_directory))):
+    if not (paths := find_plain_work_tree(directory)):
         try:
             paths = read_repository_paths(working_directory)
         except WttError as error:
             if error.code not in (ErrorCode.NO_REPOSITORY, ErrorCode.NO_GIT):
                 raise
-            return SessionScope(resolve_path(working_directory), open_user_store())
+            return SessionScope(directory, open_user_store())
     common_directory, git_directory, *work_trees = (get_stored_path(paths[0], p) for p in paths)
     store = open_store(RepositoryPaths(common_directory).state_directory)
     if not work_trees:
@@ -70,10 +105,6 @@ def find_scope(working_directory: Path) -> SessionScope:
         if superproject.git_directory:
             return superproject
     return SessionScope(work_tree, store, git_directory)
-
-
-def _find_work_tree(path: Path) -> Path | None:
-    return next((p for p in (path, *path.parents) if os.path.lexists(f"{p}/.git")), None)
 
 
 def find_current_scope() -> SessionScope | None:
@@ -91,20 +122,33 @@ def require_current_scope() -> SessionScope:
     raise WttError(ErrorCode.DIRECTORY_MISSING, message, "Change to an existing directory.")
 
 
-def list_containing_scopes(path: Path, hint: SessionScope | None) -> list[SessionScope]:
-    """Return the checkout that contains the resolved `path`, or else the sessions' directories.
+def map_paths_to_scopes(
+    context: SessionContext, paths: Iterable[Path]
+) -> dict[Path, list[SessionScope]]:
+    """Return the checkout of each resolved path, or else the sessions' directories, inner first."""
+    hint = context.caller_scope
 
-    The innermost scope is first. `hint` is returned without a lookup if it is that checkout.
-    """
-    work_tree = _find_work_tree(path)
-    if hint and hint.git_directory and work_tree == hint.directory:
-        return [hint]
-    if work_tree and (scope := find_scope(work_tree)).git_directory:
-        return [scope]
-    store = open_user_store()
-    session_directories = {session.path for session in store.list_sessions()}
-    ancestors = [path, *path.parents]
-    return [SessionScope(parent, store) for parent in ancestors if parent in session_directories]
+    @cache
+    def find_checkout(path: str) -> SessionScope | None:
+        if hint and hint.git_directory and path == str(hint.directory):
+            return hint
+        if os.path.lexists(f"{path}/.git") or is_task_directory(Path(path)):
+            return scope if (scope := find_scope(Path(path))).git_directory else None
+        return find_checkout(os.path.dirname(path)) if path != "/" else None
+
+    @cache
+    def list_plain_scopes() -> list[SessionScope]:
+        store = open_user_store()
+        directories = sorted({session.path for session in store.list_sessions()}, reverse=True)
+        return [SessionScope(directory, store) for directory in directories]
+
+    def list_scopes(path: Path) -> list[SessionScope]:
+        # A deeper path would exceed the recursion limit, and no checkout is that deep.
+        if checkout := find_checkout("/".join(str(path).split("/")[:100])):
+            return [checkout]
+        return [s for s in list_plain_scopes() if f"{path}/".startswith(f"{s.directory}/")]
+
+    return {path: list_scopes(path) for path in paths}
 
 
 def is_scope_missing(store: SessionStore, directory: Path) -> bool:
@@ -122,9 +166,12 @@ def find_session_scope(session: Session, hint: SessionScope | None = None) -> Se
     return scope._replace(store=session.store) if scope.directory == session.path else None
 
 
-IDLE_TIMEOUT_SECONDS = 300
-# An editor starts processes of its own, which can be mistaken for a command that never ends.
-_COMMAND_TIMEOUT_SECONDS = 3600
+def list_checkouts(scope: SessionScope | None) -> list[SessionScope]:
+    """Return `scope` if it is a checkout, or its worktrees if it is a task directory."""
+    if not scope:
+        return []
+    scopes = [scope] if scope.git_directory else map(find_scope, list_task_members(scope.directory))
+    return [checkout for checkout in scopes if checkout.git_directory]
 
 
 def acquire_lease(
@@ -140,7 +187,6 @@ def acquire_lease(
             return owner
         # Validation is slow, so it runs outside the transaction, which confirms the owner.
         with store.database.begin_transaction():
-            store.cancel_lease_reservation(scope.directory)
             if store.get_lease_owner(scope.directory) == owner:
                 store.set_lease_owner(scope.directory, session_id)
                 return None
@@ -171,10 +217,75 @@ def _has_descendant_since(pid: int, start_time: float) -> bool:
     return any(process.start_time > start_time - 2 for process in descendants)
 
 
-def record_worktrees_created_since(scope: SessionScope, session_id: str, start_time: float) -> None:
-    """Record the session as the creator of each new worktree that has no creator yet."""
-    for path, git_directory in map_linked_git_directories(scope.common_directory).items():
-        # Git writes `commondir` once, when it adds the worktree.
-        is_new = (git_directory / "commondir").stat().st_ctime >= start_time - CLOCK_TICK_SECONDS
-        if is_new and scope.store.get_worktree_creator(resolve_path(path)) is None:
-            scope.store.record_worktree_creator(resolve_path(path), session_id)
+def record_session_activity(
+    caller: HookCaller,
+    scope: SessionScope | None,
+    activity: Activity | None,
+    *,
+    may_relocate: bool = False,
+) -> SessionContext | None:
+    """Update or add the session of a caller in `scope`. Return None if it is new and has no scope.
+
+    With `may_relocate`, the session follows its agent to another checkout.
+    """
+    if not (session := _find_or_add_session(caller, scope)):
+        return None
+    is_inside = caller.working_directory.is_relative_to(session.path)
+    has_moved = may_relocate and scope and scope.directory != session.reported_directory
+    if is_scope_missing(session.store, session.path):
+        scope = None if is_inside else scope
+    elif is_inside and scope and (not scope.git_directory or is_task_directory(session.path)):
+        scope = scope if scope.git_directory else scope._replace(directory=session.path)
+    # `wtt session move` holds until the agent itself moves. A task stays in its repository.
+    elif has_moved and scope and (scope.store is session.store or not session.is_task):
+        session, path = scope.store.adopt_session(session), scope.directory
+        session = scope.store.update_session(session, path=path, reported_directory=path)
+    process = session.process
+    is_session_start = may_relocate and activity is Activity.IDLE  # Another process may resume it.
+    if not session.is_task and (is_session_start or _is_stale(process, caller)):
+        process = _identify_agent_process(caller)
+    session = session.store.update_session(
+        session,
+        agent=caller.agent,
+        conversation_id=caller.conversation_id,
+        last_activity=time.time(),
+        process=process,
+        activity=activity or session.activity,
+    )
+    return SessionContext(caller, session, scope)
+
+
+def _find_or_add_session(caller: HookCaller, scope: SessionScope | None) -> Session | None:
+    store = scope.store if scope else open_user_store()
+    session_id = os.environ.get("WTT_SESSION") or caller.conversation_id
+    session = store.find_session(validate_session_id(session_id))
+    if session and _is_unrelated(caller, session):
+        session_id = caller.conversation_id
+        session = store.find_session(validate_session_id(session_id))
+    if session or not scope:
+        return session
+    path = scope.directory
+    return store.add_session(Session(store, session_id, "", path, reported_directory=path))
+
+
+def _is_unrelated(caller: HookCaller, session: Session) -> bool:
+    """Detect an agent that inherited WTT_SESSION from a server, such as tmux, that a task began."""
+    is_same_conversation = caller.conversation_id in (session.id, session.conversation_id)
+    is_inside = caller.working_directory.is_relative_to(session.path)
+    return not (is_same_conversation or session.is_read_only or is_inside)
+
+
+def _is_stale(process: inspection.ProcessId | None, caller: HookCaller) -> bool:
+    """Test the recorded process without importing psutil, which is a fifth of a hook's time."""
+    if process and caller.pid in (None, process.pid):
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(process.pid, 0)
+            return False
+    return True
+
+
+def _identify_agent_process(caller: HookCaller) -> inspection.ProcessId | None:
+    ancestors = inspection.iterate_ancestor_pids()
+    candidates = (p for p in ancestors if inspection.get_process_name(p) not in _WRAPPER_NAMES)
+    pid = caller.pid or next(candidates, None)
+    return inspection.identify_process(pid) if pid else None

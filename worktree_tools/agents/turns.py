@@ -1,18 +1,20 @@
 """The start and end of a session or a turn. The start functions return messages for the model."""
 
-from collections.abc import Sequence
-
-from worktree_tools.agents.notes import attribute_current_changes
-from worktree_tools.agents.session_context import HookCaller, SessionContext, resolve_session
-from worktree_tools.agents.sessions import SessionScope, find_session_scope
-from worktree_tools.errors import WttError, convert_exception
-from worktree_tools.storage.sessions import (
-    Activity,
-    Session,
-    derive_title,
-    list_session_replicas,
-    quote_text,
+from worktree_tools.agents.adapters.base import Adapter, AgentEvent
+from worktree_tools.agents.adapters.payload import JsonObject, Payload
+from worktree_tools.agents.changes import end_commands
+from worktree_tools.agents.sessions import (
+    HookCaller,
+    SessionContext,
+    SessionScope,
+    find_session_scope,
+    list_checkouts,
+    record_session_activity,
 )
+from worktree_tools.errors import WttError, convert_exception
+from worktree_tools.storage.paths import WorktreePaths
+from worktree_tools.storage.sessions import Activity, Session, derive_title, quote_text
+lazy from worktree_tools.agents.messages import format_context
 lazy from worktree_tools.agents.notes import collect_notes, collect_turn_notes
 lazy from worktree_tools.agents.sandbox import is_sandboxed_commit
 lazy from worktree_tools.agents.worktree_release import (
@@ -28,110 +30,127 @@ lazy from worktree_tools.provision.readiness import find_readiness_problems
 lazy from worktree_tools.provision.setup import set_up_worktree
 lazy from worktree_tools.repository import RepositorySnapshot
 lazy from worktree_tools.storage.logs import log_failure
-lazy from worktree_tools.storage.paths import WorktreePaths
 
 
-def start_session(caller: HookCaller, *, is_mid_turn: bool) -> list[str]:
-    activity = None if is_mid_turn else Activity.IDLE
-    if not (context := resolve_session(caller, activity, may_relocate=True, is_session_start=True)):
-        return []
-    session = context.session
-    scope = find_session_scope(session, context.caller_scope)
+def handle_turn_event(
+    adapter: Adapter,
+    event: AgentEvent,
+    payload: Payload,
+    caller: HookCaller,
+    scope: SessionScope | None,
+) -> JsonObject | None:
+    if event is AgentEvent.PROMPT:
+        _record_prompt(caller, scope, adapter.get_prompt_activity(payload))
+        return None
+    if caller.subagent_id:  # Its turns are part of its parent's turn.
+        return None
+    is_start = event in (AgentEvent.SESSION_START, AgentEvent.TURN_START)
+    task_types = adapter.list_background_task_types(payload) if event is AgentEvent.TURN_END else []
+    # A subagent resumes the turn when it completes, but a server may run all day.
+    is_working = event is AgentEvent.TURN_START or not set(task_types) <= {"shell", "monitor"}
+    activity = Activity.WORKING if is_working else Activity.IDLE
+    is_mid_turn = event is AgentEvent.SESSION_START and payload.get_string("source") == "compact"
+    context = record_session_activity(
+        caller, scope, None if is_mid_turn else activity, may_relocate=is_start
+    )
+    if not context:
+        return None
     messages = []
-    if scope and scope.git_directory:
-        snapshot = scope.repository.read_snapshot()
-        messages += _prepare_worktree(snapshot, caller.agent) if scope.is_linked_worktree() else []
-        run_post_setup_steps(snapshot, scope.directory)
+    if event is AgentEvent.SESSION_START:
+        messages = _start_session(context)
+    elif event is AgentEvent.TURN_START:
+        messages = _start_turn(context, adapter.get_prompt(payload))
+    else:
+        session = context.session
+        session.store.update_session(session, has_background_tasks=bool(task_types))
+        if not task_types:
+            end_commands(session)
+            _release_session(session)
+        if event is AgentEvent.SESSION_END:
+            # After `clear` and `resume` the agent stays in the worktree, with another session.
+            _end_session(
+                context, is_agent_exit=payload.get_string("reason") not in ("clear", "resume")
+            )
+    event_name = payload.require_string("hook_event_name")
+    return (
+        adapter.build_context_response(event_name, format_context(messages)) if messages else None
+    )
+
+
+def _start_session(context: SessionContext) -> list[str]:
+    session, messages = context.session, []
+    scope = find_session_scope(session, context.caller_scope)
+    for checkout in list_checkouts(scope):
+        snapshot = checkout.repository.read_snapshot()
+        if checkout.is_linked_worktree():
+            messages += _prepare_worktree(snapshot, context.caller)
+        run_post_setup_steps(snapshot, checkout.directory)
     if session.is_read_only:
         messages.append("This session is read-only: edits and background commands are refused.")
     return messages + [note.message for note in collect_notes(session, scope)]
 
 
-def start_turn(context: SessionContext, prompt: str) -> list[str]:
-    session = context.session
+def _start_turn(context: SessionContext, prompt: str) -> list[str]:
+    session, messages = context.session, []
     try:
         scope = find_session_scope(session, context.caller_scope)
-        messages = []
-        if scope and _needs_first_setup(session, scope):
-            messages = _prepare_worktree(scope.repository.read_snapshot(), context.caller.agent)
+        for checkout in list_checkouts(scope):
+            if _needs_first_setup(session, checkout):
+                messages += _prepare_worktree(checkout.repository.read_snapshot(), context.caller)
         return messages + [note.message for note in collect_turn_notes(session, scope)]
     finally:
         session.store.update_session(session, title=session.title or derive_title(prompt))
         if not session.has_background_tasks:
-            _release_session(session)  # No hook reports that the previous turn was interrupted.
+            _release_session(session)  # Not every agent reports an interrupted turn.
 
 
-def record_prompt(caller: HookCaller, activity: Activity | None) -> None:
+def _record_prompt(
+    caller: HookCaller, scope: SessionScope | None, activity: Activity | None
+) -> None:
     """Record that the agent waits for an approval or, if `activity` is IDLE, for a prompt."""
-    if activity and (context := resolve_session(caller, None)):
+    if activity and (context := record_session_activity(caller, scope, None)):
         session = context.session
         if activity is Activity.WAITING or not session.has_background_tasks:
             session.store.update_session(session, activity=activity)
 
 
-def end_turn(caller: HookCaller, background_task_types: Sequence[str]) -> None:
-    # A subagent resumes the turn when it completes, but a server may run all day.
-    is_working = not set(background_task_types) <= {"shell", "monitor"}
-    if context := resolve_session(caller, Activity.WORKING if is_working else Activity.IDLE):
-        session = context.session
-        session.store.update_session(session, has_background_tasks=bool(background_task_types))
-        if not background_task_types:
-            _complete_turn(context, is_session_end=False)
-
-
-def end_session(caller: HookCaller, *, is_agent_exit: bool) -> None:
-    if not (context := resolve_session(caller, Activity.IDLE)):
-        return
-    session = context.session.store.update_session(context.session, has_background_tasks=False)
-    _complete_turn(context, is_session_end=True)
-    scope = find_session_scope(session, context.caller_scope)
-    if not (scope and scope.git_directory):
-        return
-    start_commits = session.store.list_temporary_worktrees(session.id)
-    start_commits.pop(session.path, None)  # Claude asks the user whether to keep this one.
-    if start_commits:
-        remove_unchanged_worktrees(scope.repository, start_commits)
-    # A task cleans up when its command exits.
-    if is_agent_exit and scope.is_linked_worktree() and not session.is_task:
-        clean_up_after_session(scope.repository, scope.directory)
-
-
-def _complete_turn(context: SessionContext, *, is_session_end: bool) -> None:
+def _end_session(context: SessionContext, *, is_agent_exit: bool) -> None:
     session = context.session
-    session.store.record_command_end(session.id)
-    try:
-        if scope := find_session_scope(session, context.caller_scope):
-            intervals = scope.store.list_write_intervals(session.id, scope.directory)
-            attribute_current_changes(scope, session.id, intervals)
-    finally:
-        _release_session(session, is_session_end=is_session_end)
+    if not session.is_task:
+        session.store.update_session(session, process=None)
+    for scope in list_checkouts(find_session_scope(session, context.caller_scope)):
+        start_commits = scope.store.list_temporary_worktrees(session.id)
+        start_commits.pop(session.path, None)  # Claude asks the user whether to keep this one.
+        if start_commits:
+            remove_unchanged_worktrees(scope.repository, start_commits)
+        # A task cleans up when its command exits.
+        if is_agent_exit and scope.is_linked_worktree() and not session.is_task:
+            clean_up_after_session(scope.repository, scope.directory)
 
 
-def _release_session(session: Session, *, is_session_end: bool = False) -> None:
-    for replica in list_session_replicas(session):
-        replica.store.delete_commands(session.id)
-        if not replica.is_task:  # A task holds its lease until its command exits.
-            replica.store.release_leases(session.id)
-            if is_session_end or replica is not session:
-                replica.store.update_session(replica, process=None)
+def _release_session(session: Session) -> None:
+    for store in session.list_stores():
+        store.prune_commands(session.id)
+        if not session.is_task:  # A task holds its leases until its command exits.
+            store.release_leases(session.id)
 
 
 def _needs_first_setup(session: Session, scope: SessionScope) -> bool:
     # Only the first turn in a worktree, or a setup that cannot start would be reported every turn.
-    baseline = session.store.load_baseline(session.id)
-    if (baseline and baseline.directory == session.path) or not scope.is_linked_worktree():
+    baseline = scope.store.load_baseline(session.id)
+    if (baseline and baseline.directory == scope.directory) or not scope.is_linked_worktree():
         return False
     return load_setup_record(WorktreePaths(scope.git.git_directory)) is None
 
 
-def _prepare_worktree(snapshot: RepositorySnapshot, agent_name: str) -> list[str]:
+def _prepare_worktree(snapshot: RepositorySnapshot, caller: HookCaller) -> list[str]:
     """Set up the current worktree, which an app may have added with git hooks disabled."""
     try:
         worktree = snapshot.current_worktree
         if worktree == snapshot.source:
             return []
         if load_setup_record(WorktreePaths(worktree.git_directory)) is None:
-            if agent_name == "claude" and is_sandboxed_commit(snapshot, worktree.head):
+            if caller.agent == "claude" and is_sandboxed_commit(snapshot, worktree.head):
                 command = format_wtt_command("setup")
                 return [f"This worktree is not set up. `{command}` does that inside the sandbox."]
             set_up_worktree(snapshot, worktree, allow_untrusted=False)
@@ -147,7 +166,7 @@ def _describe_current_worktree(snapshot: RepositorySnapshot) -> list[str]:
     port = get_allocation(snapshot, worktree).port
     head = f"branch {quote_text(worktree.branch)}" if worktree.branch else "a detached HEAD"
     return [
-        f"This directory, {quote_text(worktree.path)}, is a git worktree on {head}. "
+        f"{quote_text(worktree.path)} is a git worktree on {head}. "
         f"Ports {port} to {port + 9} are reserved for it.",
         *(f"It is not ready: {quote_text(finding.message)}" for finding in findings[:5]),
         *([] if findings else ["It is ready: its dependencies and local files are in place."]),

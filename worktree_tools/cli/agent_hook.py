@@ -5,8 +5,7 @@ import sys
 lazy from typing import NoReturn
 
 from worktree_tools.agents.adapters.payload import read_payload_data
-from worktree_tools.agents.edit_permit import find_permitted_response
-lazy from worktree_tools.agents.handler import handle_hook
+from worktree_tools.agents.handler import handle_hook
 lazy from worktree_tools.cli.console import print_message
 
 
@@ -15,10 +14,7 @@ def handle_standard_input(agent_name: str) -> tuple[str, int]:
     if sys.stdin is None or sys.stdin.isatty():
         print_message("This command expects an agent hook's JSON payload on stdin.")
         return "", 0
-    data = read_payload_data(sys.stdin.buffer)
-    if (output := find_permitted_response(agent_name, data)) is not None:
-        return output, 0
-    response = handle_hook(agent_name, data)
+    response = handle_hook(agent_name, read_payload_data(sys.stdin.buffer))
     if response.stderr:
         print_message(response.stderr)
     return response.stdout, response.exit_status

@@ -7,11 +7,14 @@ from worktree_tools.process.spawning import format_wtt_command
 
 # Variables that each agent sets for its shell commands.
 _AGENT_BY_VARIABLE = frozendict(
-    CLAUDECODE="claude",
+    CLAUDE_CODE_CHILD_SESSION="claude",  # Its editor extension sets CLAUDECODE for the user too.
     CODEX_THREAD_ID="codex",
     CODEX_SANDBOX="codex",
     GEMINI_CLI="gemini",
     CURSOR_AGENT="cursor",
+    COPILOT_CLI="copilot",
+    OPENCODE="opencode",
+    OPENCODE_SESSION_ID="opencode",
 )
 
 

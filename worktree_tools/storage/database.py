@@ -14,7 +14,12 @@ from worktree_tools.storage.paths import Lock, StatePaths
 from worktree_tools.storage.records import require_supported_version
 
 # The script at index N converts format N to format N + 1.
-MIGRATIONS = ("001_initial.sql", "002_result_cache.sql", "003_session_activity.sql")
+MIGRATIONS = (
+    "001_initial.sql",
+    "002_result_cache.sql",
+    "003_session_activity.sql",
+    "004_edit_authors.sql",
+)
 _BUSY_TIMEOUT_SECONDS = 5.0
 
 

@@ -1,9 +1,14 @@
-"""Session records and their SQL."""
+"""Session records, and all SQL for them.
+
+A session has one row, in the database of its directory's repository, or else in the user's. Its
+leases and edits are in the database of the checkout that they concern. The user's database has an
+index of the databases that mention each session.
+"""
 
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from enum import StrEnum
 from functools import cache
@@ -11,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from worktree_tools.errors import ErrorCode, WttError
-from worktree_tools.fs import is_locked, list_directory
+from worktree_tools.fs import is_locked
 from worktree_tools.process.inspection import ProcessId, get_pid_namespace, is_running
 from worktree_tools.storage import records
 from worktree_tools.storage.database import Database
@@ -29,7 +34,7 @@ class Activity(StrEnum):
 
 
 class Session(NamedTuple):
-    """One conversation or task, as recorded in one store."""
+    """One conversation or task."""
 
     store: "SessionStore"  # noqa: UP037 (a NamedTuple evaluates its annotations)
     id: str
@@ -54,6 +59,14 @@ class Session(NamedTuple):
     @property
     def task_lock(self) -> Path:
         return self.store.database.paths.get_lock(Lock.TASK, self.id)
+
+    def list_stores(self) -> list[SessionStore]:
+        """Return its own store, and those of the other repositories that it has worked in."""
+        stores = _list_indexed_stores(self.id)
+        return [self.store, *(store for store in stores if not store.get_session(self.id))]
+
+    def release_leases(self) -> list[Path]:
+        return [path for store in self.list_stores() for path in store.release_leases(self.id)]
 
     def is_live(self) -> bool:
         # An editor's process outlives its conversations, and may never report their end.
@@ -94,11 +107,12 @@ def generate_session_id() -> str:
     return os.urandom(4).hex()
 
 
-def validate_session_id(session_id: str) -> None:
+def validate_session_id(session_id: str) -> str:
     if not (session_id.isprintable() and 0 < len(session_id) <= _MAX_ID_LENGTH):
         message = f"{quote_text(session_id[:_MAX_ID_LENGTH])} is not a valid session id."
         remedy = f"Use 1 to {_MAX_ID_LENGTH} printable characters."
         raise WttError(ErrorCode.BAD_SESSION, message, remedy)
+    return session_id
 
 
 # File timestamps come from a coarse clock, which is up to one tick behind `time.time()`.
@@ -106,12 +120,6 @@ CLOCK_TICK_SECONDS = 0.011
 UNKNOWN_AUTHOR_ID = ""  # The session of an edit that was only observed.
 # Not every agent reports an interrupted turn.
 _TURN_TIMEOUT_SECONDS = 3600
-
-
-class Evidence(StrEnum):
-    TOOL = "tool"  # An edit tool named the file.
-    OPERAND = "operand"  # A command named the file as its output.
-    TIME = "time"  # The file changed while a command ran, which does not prove its author.
 
 
 class Baseline(NamedTuple):
@@ -123,17 +131,22 @@ class Baseline(NamedTuple):
     commit: str | None = None
     signatures: Mapping[str, str] = frozendict()  # Of the files that differed from `commit`.
     is_missing: bool = False
+    ignored_paths: Sequence[str] = ()
 
 
 class Edit(NamedTuple):
+    """A change to a file that an edit tool or a command named as its output."""
+
     relative_path: str
     session_id: str
     signature: str
     time: float
-    evidence: Evidence = Evidence.TOOL
 
 
 class Interval(NamedTuple):
+    """The run of a command that may have written."""
+
+    session_id: str
     start_time: float
     end_time: float
 
@@ -147,6 +160,7 @@ BASELINE_CODEC = records.define_record(
     commit=("commit", _OPTIONAL_STRING),
     signatures=("files", records.define_mapping(records.STRING)),
     is_missing=("missing", records.BOOLEAN),
+    ignored_paths=("ignored", records.define_sequence(records.STRING)),
 )
 
 
@@ -207,13 +221,10 @@ def decode_path(data: bytes) -> Path:
 
 
 _RETENTION_SECONDS = 90 * 86400
+_ADD_TO_INDEX = "INSERT OR IGNORE INTO session_states VALUES (?, ?)"
+_COMMAND_RETENTION_SECONDS = 7 * 86400
 _DEPENDENT_TABLES = (
-    "snapshots",
-    "heads",
-    "session_commands",
-    "edits",
-    "session_worktrees",
-    "delivered_notes",
+    "leases snapshots heads session_commands edits session_worktrees delivered_notes"
 )
 
 
@@ -230,19 +241,32 @@ class SessionStore:
     def get_session(self, session_id: str) -> Session | None:
         return next(iter(self._select_sessions("WHERE id = ?", session_id)), None)
 
+    def find_session(self, session_id: str) -> Session | None:
+        """Return the session from this store, or else from the one that holds it."""
+        if session := self.get_session(session_id):
+            return session
+        sessions = filter(
+            None, (s.get_session(session_id) for s in _list_indexed_stores(session_id))
+        )
+        return max(sessions, key=lambda session: session.last_activity, default=None)
+
     def list_sessions(self) -> list[Session]:
         """Return all sessions, the most recently active first."""
         return self._select_sessions("ORDER BY active DESC")
 
     def list_live_sessions(self) -> list[Session]:
-        """Return each live session, and a copy for each other directory that it has leased."""
-        sessions = {s.id: s for s in self._select_sessions("WHERE pid IS NOT NULL") if s.is_live()}
-        copies = [
-            sessions[session_id]._replace(path=decode_path(directory))
-            for directory, session_id in self._execute("SELECT directory, session FROM leases")
-            if session_id in sessions and sessions[session_id].path != decode_path(directory)
-        ]
-        return [*sessions.values(), *copies]
+        """Return each live session once for each directory that it has leased or gets notes on."""
+        sessions = self._select_sessions("WHERE pid IS NOT NULL")
+        sql = (
+            "SELECT session, directory FROM leases UNION SELECT session, NULL FROM snapshots"
+            " WHERE session NOT IN (SELECT id FROM sessions)"
+        )
+        for session_id, directory in self._execute(sql):
+            baseline = None if directory else self.load_baseline(session_id)
+            path = baseline.directory if baseline else decode_path(directory)
+            if (session := self.find_session(session_id)) and session.path != path:
+                sessions.append(session._replace(path=path))
+        return [session for session in sessions if session.is_live()]
 
     def add_session(self, session: Session) -> Session:
         """Insert `session` unless a concurrent hook has, and delete the expired sessions."""
@@ -256,89 +280,79 @@ class SessionStore:
             self.delete_session(expired_session.id)
         sql = "DELETE FROM edits WHERE session = ? AND time < ?"
         self._execute(sql, UNKNOWN_AUTHOR_ID, expiry_time)
-        self._update_index("INSERT OR IGNORE INTO session_states VALUES (?, ?)", session.id)
+        self._update_index(_ADD_TO_INDEX, session.id)
         return session
 
     def update_session(self, session: Session, **changes: Any) -> Session:
         """Write only the columns that `changes` alters, since other hooks write concurrently."""
         updated_session = session._replace(**changes)
-        if updated_session.path != session.path:  # It may now be confined to another checkout.
-            self.cancel_lease_reservation(session.path)
-            self._delete_edit_permit(session.path)
         if row := dict(encode_session(updated_session).items() - encode_session(session).items()):
             assignments = ", ".join(f"{column} = ?" for column in row)
             sql = f"UPDATE sessions SET {assignments} WHERE id = ?"
             self._execute(sql, *row.values(), session.id)
         return updated_session
 
+    def adopt_session(self, session: Session) -> Session:
+        """Move the row of `session` to this store. Its leases and edits stay where they are."""
+        if session.store is self:
+            return session
+        adopted_session = self.add_session(session)
+        session.store._execute("DELETE FROM snapshots WHERE session = ?", session.id)
+        session.store._execute("DELETE FROM sessions WHERE id = ?", session.id)
+        return adopted_session
+
     def delete_session(self, session_id: str) -> None:
         with self.database.begin_transaction():
-            self.release_leases(session_id)
             self._execute("DELETE FROM sessions WHERE id = ?", session_id)
-            for table in _DEPENDENT_TABLES:
+            for table in _DEPENDENT_TABLES.split():
                 self._execute(f"DELETE FROM {table} WHERE session = ?", session_id)
         sql = "DELETE FROM session_states WHERE session = ? AND directory = ?"
         self._update_index(sql, session_id)
 
-    def list_indexed_directories(self, session_id: str) -> list[Path]:
-        """Return the state directories that hold the session. Only the user's store has them."""
-        rows = self._execute("SELECT directory FROM session_states WHERE session = ?", session_id)
-        return [decode_path(directory) for (directory,) in rows]
-
     def get_lease_owner(self, directory: Path) -> Session | None:
-        """Return the session that the lease names, even if expired, unless it is only reserved."""
-        clause = "WHERE id = (SELECT session FROM leases WHERE directory = ?)"
-        with self.database.begin_transaction():  # A cancelled reservation's row is deleted last.
-            owners = self._select_sessions(clause, directory)
-            return owners[0] if owners and not self._list_reservations(directory) else None
-
-    def cancel_lease_reservation(self, directory: Path) -> None:
-        """Free the lease if it is reserved and not yet claimed. See `agents.edit_permit`."""
-        with self.database.begin_transaction():
-            for path in self._list_reservations(directory):
-                with suppress(OSError):  # The file is absent if an edit has just claimed it.
-                    path.unlink()
-                    self._execute("DELETE FROM leases WHERE directory = ?", directory)
+        """Return the session that the lease names, even if the lease has expired."""
+        rows = self._execute("SELECT session FROM leases WHERE directory = ?", directory)
+        return self.find_session(rows[0][0]) if rows else None
 
     def set_lease_owner(self, directory: Path, session_id: str) -> None:
         self._execute("REPLACE INTO leases VALUES (?, ?)", directory, session_id)
-        self._delete_edit_permit(directory)
+        self._index_foreign_session(session_id)
 
     def release_leases(self, session_id: str, directory: Path | None = None) -> list[Path]:
         """Release the session's lease on `directory`, or all of them. Return the directories."""
         clause = "FROM leases WHERE session = ? AND directory = coalesce(?, directory)"
-        with self.database.begin_transaction():
-            for row in self._execute(f"SELECT directory {clause}", session_id, directory):
-                self.cancel_lease_reservation(decode_path(row[0]))
-            rows = self._execute(f"SELECT directory {clause}", session_id, directory)
-            self._execute(f"DELETE {clause}", session_id, directory)
-            directories = [decode_path(leased_directory) for (leased_directory,) in rows]
-            for leased_directory in directories:
-                self._delete_edit_permit(leased_directory)
-        return directories
+        rows = self._execute(f"SELECT directory {clause}", session_id, directory)
+        self._execute(f"DELETE {clause}", session_id, directory)
+        return [decode_path(row[0]) for row in rows]
 
-    def record_command_start(self, session_id: str, call_id: str, directory: Path | None) -> None:
-        """Record a command that may write in `directory`, which is None if it only reads."""
+    def record_command_start(
+        self, session_id: str, call_id: str, directory: Path | None, start_time: float = 0
+    ) -> None:
+        """Record a running command, which may write in `directory` unless that is None."""
         sql = "INSERT INTO session_commands VALUES (?, ?, ?, ?, NULL)"
-        self._execute(sql, session_id, call_id, directory, time.time())
+        self._execute(sql, session_id, call_id, directory, start_time or time.time())
+        self._index_foreign_session(session_id)
 
-    def record_command_end(self, session_id: str, call_id: str | None = None) -> float | None:
-        """End the command `call_id`, or all running ones, and return the latest start time."""
+    def end_commands(self, session_id: str, call_id: str | None = None) -> dict[Path | None, float]:
+        """End the command `call_id`, or all running ones. Return start times by directory."""
         clause = "WHERE session = ? AND ended IS NULL AND call = coalesce(?, call)"
-        rows = self._execute(f"SELECT started FROM session_commands {clause}", session_id, call_id)
-        if rows:
+        sql = f"SELECT directory, started FROM session_commands {clause}"
+        if rows := self._execute(sql, session_id, call_id):
             sql = f"UPDATE session_commands SET ended = ? {clause}"
             self._execute(sql, time.time(), session_id, call_id)
-        return max((start_time for (start_time,) in rows), default=None)
+        return {directory and decode_path(directory): start_time for directory, start_time in rows}
 
-    def delete_commands(self, session_id: str) -> None:
-        self._execute("DELETE FROM session_commands WHERE session = ?", session_id)
+    def prune_commands(self, session_id: str) -> None:
+        """Delete the commands that explain no change: the unfinished, the reading and the old."""
+        condition = "session = ? AND (ended IS NULL OR directory IS NULL) OR started < ?"
+        expiry_time = time.time() - _COMMAND_RETENTION_SECONDS
+        self._execute(f"DELETE FROM session_commands WHERE {condition}", session_id, expiry_time)
 
-    def list_write_intervals(self, session_id: str, directory: Path) -> list[Interval]:
-        """Return when the session's completed commands may have written in `directory`."""
-        sql = "SELECT started, ended FROM session_commands WHERE session = ? AND directory = ?"
-        rows = self._execute(f"{sql} AND ended IS NOT NULL", session_id, directory)
-        return [Interval(start_time, end_time) for start_time, end_time in rows]
+    def list_write_intervals(self, directory: Path, start_time: float) -> list[Interval]:
+        """Return the commands in `directory` that ended after `start_time`, the latest first."""
+        sql = "SELECT session, started, ended FROM session_commands WHERE directory = ?"
+        rows = self._execute(f"{sql} AND ended >= ? ORDER BY started DESC", directory, start_time)
+        return [Interval(*row) for row in rows]
 
     def list_running_command_start_times(self, session_id: str) -> list[float]:
         sql = "SELECT started FROM session_commands WHERE session = ? AND ended IS NULL"
@@ -346,23 +360,15 @@ class SessionStore:
 
     def record_edit(self, directory: Path, edit: Edit) -> None:
         key = (edit.session_id, directory, os.fsencode(edit.relative_path))
-        sql = "REPLACE INTO edits VALUES (?, ?, ?, ?, ?, ?)"
-        self._execute(sql, *key, edit.signature, edit.time, edit.evidence)
+        self._execute("REPLACE INTO edits VALUES (?, ?, ?, ?, ?)", *key, edit.signature, edit.time)
 
     def list_edits_since(self, directory: Path, start_time: float) -> list[Edit]:
         """Return each session's last edit of each file, oldest first."""
         clause = "directory = ? AND time >= ? ORDER BY time"
         return self._select_edits(clause, directory, start_time - CLOCK_TICK_SECONDS)
 
-    def list_file_edits(self, directory: Path, relative_path: str) -> list[Edit]:
-        return self._select_edits(
-            "directory = ? AND path = ?", directory, os.fsencode(relative_path)
-        )
-
-    def list_tool_edits(self, directory: Path, session_id: str, max_count: int) -> list[Edit]:
-        """Return the last edit of each file by the session's edit tool, newest first."""
-        clause = "session = ? AND directory = ? AND evidence = ? ORDER BY time DESC LIMIT ?"
-        return self._select_edits(clause, session_id, directory, Evidence.TOOL, max_count)
+    def list_file_edits(self, directory: Path, path: str) -> list[Edit]:
+        return self._select_edits("directory = ? AND path = ?", directory, os.fsencode(path))
 
     def load_baseline(self, session_id: str) -> Baseline | None:
         rows = self._execute("SELECT seen FROM snapshots WHERE session = ?", session_id)
@@ -371,6 +377,7 @@ class SessionStore:
     def save_baseline(self, session_id: str, baseline: Baseline) -> None:
         text = json.dumps(BASELINE_CODEC.encode(baseline))
         self._execute("REPLACE INTO snapshots VALUES (?, ?)", session_id, text)
+        self._index_foreign_session(session_id)
 
     def load_head(self, session_id: str, subagent_id: str, directory: Path) -> RecordedHead | None:
         """Return the HEAD last reported to a subagent, or else to its session (id "")."""
@@ -383,17 +390,6 @@ class SessionStore:
     ) -> None:
         values = (session_id, subagent_id, directory, json.dumps(_HEAD_CODEC.encode(head)))
         self._execute("REPLACE INTO heads VALUES (?, ?, ?, ?)", *values)
-
-    def is_recorded_branch(
-        self, session_id: str, subagent_id: str, directory: Path, branch: str | None
-    ) -> bool:
-        """Compare with `load_head` without decoding. Format 1 stored the record as an array."""
-        sql = (
-            "SELECT coalesce(json_extract(head, '$.branch'), json_extract(head, '$[0]')) FROM heads"
-            " WHERE session = ? AND subagent IN (?, '') AND directory = ? ORDER BY subagent DESC"
-        )
-        rows = self._execute(sql, session_id, subagent_id, directory)
-        return bool(rows) and rows[0][0] == branch
 
     def record_worktree_creator(
         self, directory: Path, session_id: str, start_commit: str | None = None
@@ -413,36 +409,36 @@ class SessionStore:
             decode_path(path): commit for path, commit in self._execute(sql, session_id) if commit
         }
 
-    def load_delivered_keys(self, session_id: str) -> set[str]:
-        rows = self._execute("SELECT keys FROM delivered_notes WHERE session = ?", session_id)
-        codec = records.define_sequence(records.STRING)
-        return set(codec.decode(records.parse_json(rows[0][0]))) if rows else set()
-
-    def save_delivered_keys(self, session_id: str, keys: set[str]) -> None:
-        self._execute("REPLACE INTO delivered_notes VALUES (?, ?)", session_id, json.dumps([*keys]))
+    def replace_delivered_keys(
+        self, session_id: str, prefixes: tuple[str, ...], keys: set[str], *, peek: bool
+    ) -> set[str]:
+        """Store `keys`, unless `peek`, in place of those with `prefixes`. Return the new ones."""
+        with self.database.begin_transaction():
+            rows = self._execute("SELECT keys FROM delivered_notes WHERE session = ?", session_id)
+            old_keys = set(json.loads(rows[0][0]) if rows else ())
+            all_keys = keys | {key for key in old_keys if not key.startswith(prefixes)}
+            if all_keys != old_keys and not peek:
+                sql = "REPLACE INTO delivered_notes VALUES (?, ?)"
+                self._execute(sql, session_id, json.dumps([*all_keys]))
+        return keys - old_keys
 
     def _execute(self, sql: str, *parameters: object) -> list[Any]:
         values = [os.fsencode(value) if isinstance(value, Path) else value for value in parameters]
         return self.database.execute(sql, values)
 
-    def _list_reservations(self, directory: Path) -> list[Path]:
-        parent = self.database.paths.get_lease_reservations_directory(directory)
-        return [parent / name for name in list_directory(parent)]
-
-    def _delete_edit_permit(self, directory: Path) -> None:
-        with suppress(OSError):
-            self.database.paths.get_edit_permit(directory).unlink()
+    def _index_foreign_session(self, session_id: str) -> None:
+        if not self.get_session(session_id):
+            self._update_index(_ADD_TO_INDEX, session_id)
 
     def _update_index(self, sql: str, session_id: str) -> None:
-        with suppress(WttError, OSError):  # An unusable HOME disables only `find_session_records`.
+        with suppress(
+            WttError, OSError
+        ):  # An unusable HOME disables only the search of other stores.
             open_user_store()._execute(sql, session_id, self.state_directory)
 
     def _select_edits(self, clause: str, *parameters: object) -> list[Edit]:
-        sql = f"SELECT path, session, stamp, time, evidence FROM edits WHERE {clause}"
-        return [
-            Edit(os.fsdecode(path), session_id, signature, edit_time, Evidence(evidence))
-            for path, session_id, signature, edit_time, evidence in self._execute(sql, *parameters)
-        ]
+        sql = f"SELECT path, session, stamp, time FROM edits WHERE {clause}"
+        return [Edit(os.fsdecode(path), *rest) for path, *rest in self._execute(sql, *parameters)]
 
     def _select_sessions(self, clause: str, *parameters: object) -> list[Session]:
         rows = self._execute(f"SELECT * FROM sessions {clause}", *parameters)
@@ -459,19 +455,14 @@ def open_user_store() -> SessionStore:
     return open_store(get_user_state_paths().state_directory)
 
 
-def find_session_records(session_id: str) -> list[Session]:
-    """Return the session's record in each store, the most recently active first."""
-    sessions = []
+def _list_indexed_stores(session_id: str) -> list[SessionStore]:
+    stores = []
     with suppress(WttError, OSError):
-        for store in map(open_store, open_user_store().list_indexed_directories(session_id)):
-            if store.database.paths.database.exists() and (record := store.get_session(session_id)):
-                sessions.append(record)
-    return sorted(sessions, key=lambda session: -session.last_activity)
-
-
-def list_session_replicas(session: Session) -> list[Session]:
-    """Return `session`, followed by its records in other stores."""
-    return [session, *(s for s in find_session_records(session.id) if s.store is not session.store)]
+        sql = "SELECT directory FROM session_states WHERE session = ?"
+        stores = [
+            open_store(decode_path(row[0])) for row in open_user_store()._execute(sql, session_id)
+        ]
+    return [store for store in stores if store.database.paths.database.exists()]
 
 
 def record_created_worktree(paths: StatePaths, worktree_path: Path) -> None:

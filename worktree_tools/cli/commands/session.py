@@ -13,7 +13,6 @@ from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.repository import read_repository_snapshot
 from worktree_tools.storage.sessions import Activity, Session, quote_text
 lazy from worktree_tools.agents.launch import format_fork_command
-lazy from worktree_tools.agents.session_fork import fork_into_worktree, fork_read_only
 lazy from worktree_tools.agents.worktree_release import clean_up_after_agent_exit
 lazy from worktree_tools.cli.views.removal import serialize_removal_report
 lazy from worktree_tools.cli.views.setup import report_setup_result
@@ -67,9 +66,11 @@ def fork_session(session: str, name: str | None, carry: bool, read_only: bool) -
         raise click.UsageError("A --read-only fork shares the directory, so it needs no --carry.")
     parent, branch = management.resolve_session_name(session), None
     if read_only:
-        fork = fork_read_only(parent, name)
+        fork = management.fork_read_only(parent, name)
     else:
-        fork, setup = fork_into_worktree(parent, name, carry=carry, progress=ConsoleReporter())
+        fork, setup = management.fork_into_worktree(
+            parent, name, carry=carry, progress=ConsoleReporter()
+        )
         report_setup_result(setup)
         branch = setup.branch
     command = format_fork_command(parent, fork)

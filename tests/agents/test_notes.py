@@ -6,7 +6,7 @@ import pytest
 
 from tests.agents.hook_client import AGENT_NAMES, HookClient
 from tests.support import Checkout, wait_until
-from worktree_tools.agents.notes import attribute_current_changes
+from worktree_tools.agents.notes import attribute_task_changes
 from worktree_tools.agents.session_management import read_session_notes
 from worktree_tools.agents.sessions import find_scope
 
@@ -281,6 +281,6 @@ def test_file_written_at_command_start_is_attributed_to_session(repo):
     for name in names:
         start_time = time.time()
         (repo / name).touch()
-        attribute_current_changes(scope, "writer", [(start_time, time.time())])
+        attribute_task_changes(scope, "writer", "make", repo.path, start_time)
     [note] = read_notes(repo, "watcher")
     assert (note["paths"], note["during"]) == (names, "writer")

@@ -1,1 +1,0 @@
-"""Deciding whether an agent's tool call may run."""

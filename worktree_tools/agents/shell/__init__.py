@@ -1,1 +1,0 @@
-"""Static analysis of the shell commands that agents run."""
