@@ -17,7 +17,7 @@ from worktree_tools.agents.adapters.base import (
     ToolCall,
 )
 from worktree_tools.agents.adapters.payload import JsonObject, Payload, parse_payload
-from worktree_tools.agents.adapters.registry import get_adapter
+from worktree_tools.agents.adapters.registry import get_adapter, select_adapter
 from worktree_tools.agents.sessions import (
     HookCaller,
     SessionContext,
@@ -62,8 +62,8 @@ def handle_hook(agent_name: str, data: bytes) -> HookResponse:
     try:
         adapter = get_adapter(agent_name)
         payload = parse_payload(data)
-        if payload.is_truthy("cursor_version"):  # Cursor also runs Claude's hooks.
-            adapter = get_adapter("cursor")
+        if not (adapter := select_adapter(agent_name, payload)):
+            return HookResponse("{}")
         payload = adapter.normalize_payload(payload)
         if not (event := adapter.events.get(payload.require_string("hook_event_name"))):
             return HookResponse(adapter.empty_response)

@@ -243,6 +243,8 @@ def predict_outputs(command: SimpleCommand) -> list[str]:
         directory, operands = git.directory, [git.subcommand, *git.args]
     with suppress(WttError, OSError):
         match command.program, *operands:
+            case ("wtt", "env", *_):  # `eval` of its output runs no program.
+                return [""]
             case ("pwd",):
                 return [str(directory)]
             case ("echo", *words):

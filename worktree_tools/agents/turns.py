@@ -1,5 +1,8 @@
 """The start and end of a session or a turn. The start functions return messages for the model."""
 
+import os
+from contextlib import suppress
+
 from worktree_tools.agents.adapters.base import Adapter, AgentEvent
 from worktree_tools.agents.adapters.payload import JsonObject, Payload
 from worktree_tools.agents.changes import end_commands
@@ -25,6 +28,7 @@ lazy from worktree_tools.config.settings import Workflow
 lazy from worktree_tools.lifecycle import run_post_setup_steps
 lazy from worktree_tools.process.spawning import format_wtt_command
 lazy from worktree_tools.provision.allocation import get_allocation
+lazy from worktree_tools.provision.databases import list_exported_names
 lazy from worktree_tools.provision.metadata import load_setup_record
 lazy from worktree_tools.provision.readiness import find_readiness_problems
 lazy from worktree_tools.provision.setup import set_up_worktree
@@ -80,10 +84,12 @@ def handle_turn_event(
 def _start_session(context: SessionContext) -> list[str]:
     session, messages = context.session, []
     scope = find_session_scope(session, context.caller_scope)
+    # The variables follow the shell's directory, and a task directory has none.
+    has_exports = bool(scope and scope.git_directory) and _add_exports_to_shell(context.caller)
     for checkout in list_checkouts(scope):
         snapshot = checkout.repository.read_snapshot()
         if checkout.is_linked_worktree():
-            messages += _prepare_worktree(snapshot, context.caller)
+            messages += _prepare_worktree(snapshot, context.caller, has_exports=has_exports)
         run_post_setup_steps(snapshot, checkout.directory)
     if session.is_read_only:
         messages.append("This session is read-only: edits and background commands are refused.")
@@ -143,7 +149,22 @@ def _needs_first_setup(session: Session, scope: SessionScope) -> bool:
     return load_setup_record(WorktreePaths(scope.git.git_directory)) is None
 
 
-def _prepare_worktree(snapshot: RepositorySnapshot, caller: HookCaller) -> list[str]:
+def _add_exports_to_shell(caller: HookCaller) -> bool:
+    """Make Claude Code export the worktree's variables. Return False for any other agent."""
+    if caller.agent != "claude" or not (path := os.environ.get("CLAUDE_ENV_FILE")):
+        return False
+    # The file gets no values, since they contain passwords.
+    line = os.fsencode(f'\neval "$({format_wtt_command("env", "--exports")} 2>/dev/null)"\n')
+    with suppress(OSError), open(path, "a+b") as file:
+        file.seek(0)
+        file.write(b"" if line in file.read() else line)
+        return True
+    return False
+
+
+def _prepare_worktree(
+    snapshot: RepositorySnapshot, caller: HookCaller, *, has_exports: bool = False
+) -> list[str]:
     """Set up the current worktree, which an app may have added with git hooks disabled."""
     try:
         worktree = snapshot.current_worktree
@@ -154,7 +175,14 @@ def _prepare_worktree(snapshot: RepositorySnapshot, caller: HookCaller) -> list[
                 command = format_wtt_command("setup")
                 return [f"This worktree is not set up. `{command}` does that inside the sandbox."]
             set_up_worktree(snapshot, worktree, allow_untrusted=False)
-        return _describe_current_worktree(snapshot)
+        messages = _describe_current_worktree(snapshot)
+        has_exports = has_exports or os.environ.get("WTT_PATH") == str(worktree.path)
+        if not has_exports and (names := list_exported_names(worktree)):
+            messages.append(
+                f"Commands there use the main checkout's {', '.join(names)} unless they start "
+                f'with `eval "$({format_wtt_command("env")})" &&`.'
+            )
+        return messages
     except (WttError, OSError) as error:
         log_failure(snapshot.paths, "setting up an agent's worktree", error)
         return [f"This worktree is not ready: {quote_text(str(convert_exception(error)))}"]
