@@ -114,3 +114,13 @@ def test_clean_in_pid_namespace_keeps_worktree(repo):
     assert "sandbox hides" in repo.run(*sandbox, BIN_DIRECTORY / "wtt", "clean").stdout
     assert worktree.path.exists()
     assert len(repo.run_json("clean")["removed"]) == 1
+
+
+def test_worktree_is_kept_if_sandbox_denies_working_directories(repo):
+    sandbox = (require_program("unshare"), "--user", "--map-root-user")
+    if repo.run(*sandbox, "true", status=None).returncode:
+        skip_or_fail("needs user namespaces")
+    create_merged_worktree(repo)
+    output = repo.run(*sandbox, BIN_DIRECTORY / "wtt", "clean").stdout
+    assert "hides the processes" in output
+    assert get_keep_reasons(repo) == {"fix": None}

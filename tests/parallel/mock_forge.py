@@ -1,19 +1,31 @@
 """A local server with the parts of GitHub's and GitLab's APIs that `gh` and `glab` call."""
 
 import json
+import os
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
+
+OWNERS = ("", "team", "me", "stranger", "parent")  # The index is the id of the GitLab project.
 
 
 class MockForge(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _RequestHandler)
         self.address = f"127.0.0.1:{self.server_port}"
-        self.pull_requests = []  # Each has `head`, `base`, `title` and `state`.
+        self.host = self.address  # The name in the URLs of its repositories.
+        self.pull_requests = []  # Each has `owner`, `head`, `base`, `title` and `state`.
+        self.requested_repositories = []
         self.is_rejecting = False
 
-    def add_pull_request(self, head, base, title):
-        self.pull_requests.append({"head": head, "base": base, "title": title, "state": "open"})
+    def add_repository(self, repo, name, directory):
+        """Return the URL of `name`, which git in `repo` redirects to `directory`."""
+        url = f"http://{self.host}/{name}.git"
+        repo.run_git("config", f"url.{os.fspath(directory)}.insteadOf", url)
+        return url
+
+    def add_pull_request(self, owner, head, base, title):
+        values = {"owner": owner, "head": head, "base": base, "title": title, "state": "open"}
+        self.pull_requests.append(values)
         return len(self.pull_requests)
 
 
@@ -43,10 +55,11 @@ class _RequestHandler(BaseHTTPRequestHandler):
 
     def build_github_response(self, body):
         url_prefix = "http://github.localhost/team/app/pull/"
+        self.server.requested_repositories.append(body.get("variables", {}).get("owner", ""))
         if "createPullRequest" in body["query"] and not self.server.is_rejecting:
             values = body["variables"]["input"]
             number = self.server.add_pull_request(
-                values["headRefName"], values["baseRefName"], values["title"]
+                *values["headRefName"].split(":"), values["baseRefName"], values["title"]
             )
             return {
                 "createPullRequest": {"pullRequest": {"id": "P", "url": f"{url_prefix}{number}"}}
@@ -54,7 +67,14 @@ class _RequestHandler(BaseHTTPRequestHandler):
         if "pullRequests" in body["query"]:
             variables = body["variables"]
             nodes = [
-                {"number": number, "state": item["state"].upper(), "url": f"{url_prefix}{number}"}
+                {
+                    "number": number,
+                    "state": item["state"].upper(),
+                    "url": f"{url_prefix}{number}",
+                    "isCrossRepository": item["owner"] != "team",
+                    "headRepository": {"name": "app"},
+                    "headRepositoryOwner": {"login": item["owner"]},
+                }
                 for number, item in enumerate(self.server.pull_requests, 1)
                 if item["head"] in (variables.get("headBranch"), variables.get("headRefName"))
             ]
@@ -64,11 +84,14 @@ class _RequestHandler(BaseHTTPRequestHandler):
 
     def build_gitlab_response(self, body):
         url = urlsplit(self.path)
-        project_url = f"http://{self.server.address}/team/app"
+        project = unquote(url.path).partition("/projects/")[2].partition("/")[0]
+        owner = OWNERS[int(project)] if project.isdigit() else project
+        self.server.requested_repositories.append(owner)
+        project_url = f"http://{self.server.address}/{owner}/app"
         if not url.path.endswith("/merge_requests"):
             return {
-                "id": 1,
-                "path_with_namespace": "team/app",
+                "id": OWNERS.index(owner),
+                "path_with_namespace": f"{owner}/app",
                 "web_url": project_url,
                 "http_url_to_repo": f"{project_url}.git",
                 "default_branch": "main",
@@ -77,12 +100,14 @@ class _RequestHandler(BaseHTTPRequestHandler):
             }
         if body:
             self.server.add_pull_request(
-                body["source_branch"], body["target_branch"], body["title"]
+                owner, body["source_branch"], body["target_branch"], body["title"]
             )
         requests = [
             {
                 "id": number,
                 "iid": number,
+                "source_project_id": OWNERS.index(item["owner"]),
+                "target_project_id": OWNERS.index("team"),
                 "state": item["state"].replace("open", "opened"),
                 "web_url": f"{project_url}/-/merge_requests/{number}",
                 "created_at": "2020-01-01T00:00:00Z",

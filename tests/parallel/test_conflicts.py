@@ -2,6 +2,7 @@ import itertools
 import random
 import re
 import shutil
+import socket
 import time
 
 import pytest
@@ -15,7 +16,11 @@ from tests.parallel.scenarios import (
     replace_line,
 )
 from tests.support import Checkout
-from worktree_tools.parallel.conflicts import find_all_conflicts, find_worktree_conflicts
+from worktree_tools.parallel.conflicts import (
+    find_all_conflicts,
+    find_worktree_conflicts,
+    summarize_conflicts,
+)
 from worktree_tools.repository import read_repository_snapshot
 
 
@@ -201,3 +206,39 @@ def test_conflicts_agrees_with_committing_and_merging_each_pair(repo, seed):
             expected |= {(first, second, re.sub("~.*", "", path)) for path in unmerged or ["."]}
         worktree.run_git("reset", "-q", "--hard")
     assert actual == expected
+
+
+def test_branches_that_add_to_one_migrations_directory_overlap(repo):
+    repo.commit({"shop/migrations/0001.py": "1\n", "blog/migrations/0001.py": "1\n"})
+    repo.add_worktree("a").commit({"shop/migrations/0002_a.py": "a\n"})
+    repo.add_worktree("b").write_files({"shop/migrations/0002_b/up.sql": "b\n"})
+    repo.add_worktree("edit").commit({"shop/migrations/0001.py": "edited\n"})
+    repo.add_worktree("blog").commit({"blog/migrations/0002_c.py": "c\n"})
+    repo.create_worktree("stacked", "--base", "blog").commit({"blog/migrations/0003.py": "d\n"})
+    assert list_conflicts(repo) == {("a", "b", "shop/migrations", "overlap")}
+    repo.commit({"shop/migrations/0002_main.py": "main\n"})
+    assert ("a", "main", "shop/migrations", "overlap") in list_conflicts(repo)
+
+
+def test_conflicts_needs_no_ca_certificates(repo, tmp_path):
+    commit_line(repo.add_worktree("a"), 2, "a")
+    commit_line(repo, 2, "main")
+    env = dict.fromkeys(("SSL_CERT_FILE", "SSL_CERT_DIR"), str(tmp_path / "absent"))
+    assert repo.run_json("conflicts", env=env)["conflicts"][0]["lines"] == [[2, 2]]
+
+
+def test_summary_merges_one_batch_and_the_next_call_continues(repo, monkeypatch):
+    monkeypatch.setattr("worktree_tools.parallel.conflicts._BATCH_PAIR_COUNT", 2)
+    for name in "abc":
+        commit_line(repo.add_worktree(name), 2, name)
+    first, second = (summarize_conflicts(read_repository_snapshot(repo.path), {}) for _ in "12")
+    assert [summary.is_complete for summary in first.values()] == [True, False, False]
+    assert [summary.siblings for summary in second.values()] == [["b", "c"], ["a", "c"], ["a", "b"]]
+
+
+def test_list_marks_listening_port(repo):
+    repo.create_worktree("task")
+    row = get_row(repo, "task")
+    assert not row["listening"]
+    with socket.create_server(("127.0.0.1", row["port"])):
+        assert get_row(repo, "task")["listening"]

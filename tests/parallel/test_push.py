@@ -5,6 +5,8 @@ import pytest
 from tests.parallel.mock_forge import MockForge
 from tests.parallel.scenarios import get_row
 from tests.support import Checkout, require_program
+from worktree_tools.git.runner import Git
+from worktree_tools.parallel.forge import find_hosted_repository
 
 
 @pytest.fixture
@@ -32,8 +34,9 @@ def forge(request, repo, origin, home, monkeypatch):
         }
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        host = "github.localhost" if request.param == "gh" else server.address
-        repo.run_git("remote", "add", "upstream", f"http://{host}/team/app.git")
+        server.host = host = "github.localhost" if request.param == "gh" else server.address
+        repo.run_git("remote", "set-url", "origin", server.add_repository(repo, "team/app", origin))
+        repo.run_git("remote", "add", "upstream", f"http://{host}/parent/app.git")
         if request.param == "glab":
             repo.commit({".gitlab-ci.yml": ""})
             repo.run("glab", "config", "set", "api_protocol", "http", "--host", host)
@@ -42,6 +45,7 @@ def forge(request, repo, origin, home, monkeypatch):
         yield server
         server.shutdown()
         thread.join()
+        assert not any("parent" in name for name in server.requested_repositories)
 
 
 def test_push_checks_branch_merged_with_fetched_target(repo, origin, colleague):
@@ -110,3 +114,44 @@ def test_push_pr_reports_rejected_request_and_successful_push(repo, forge):
     forge.is_rejecting = True
     result = repo.run_json("push", "task", "--pr", status=1)
     assert (result["pushed"], result["reason"]) == (True, "pull-request-failed")
+
+
+@pytest.mark.parametrize("route", ["remote", "pushurl"])
+def test_push_pr_from_fork_ignores_request_of_another_fork(repo, forge, tmp_path, route):
+    fork_url = forge.add_repository(repo, "me/app", tmp_path / "fork.git")
+    repo.run_git("clone", "-q", "--bare", ".", tmp_path / "fork.git")
+    if route == "remote":
+        repo.run_shell(f"git remote add fork {fork_url}; git config remote.pushDefault fork")
+    else:
+        repo.run_git("config", "remote.origin.pushurl", fork_url)
+    forge.add_pull_request("stranger", "task", "main", "theirs")
+    repo.add_worktree("task").commit({"own": ""})
+    numbers = [repo.run_json("push", "task", "--pr")["pull_request"]["number"] for _ in range(2)]
+    assert numbers == [2, 2]
+    assert [item["owner"] for item in forge.pull_requests] == ["stranger", "me"]
+    assert "head" not in repo.run_git("remote")
+
+
+def test_push_succeeds_if_config_cannot_be_written(repo, origin, forge):
+    commit = repo.add_worktree("task").commit({"own": ""})
+    repo.write_files({".git/config.lock": ""})
+    assert repo.run_json("push", "task", "--pr")["pull_request"]["number"] == 1
+    assert origin.run_git("rev-parse", "task") == commit
+
+
+@pytest.mark.parametrize(
+    ("url", "expected_url"),
+    [
+        ("git@github.example:me/app.git", "https://github.example/me/app"),
+        ("ssh://git@gitlab.example:2222/a/b/app.git/", "https://gitlab.example/a/b/app"),
+        ("https://user:token@git.example:8443/me/app", "https://git.example:8443/me/app"),
+        ("short:me/app", "https://github.example/me/app"),
+        ("../me/app.git", None),
+        ("file:///srv/me/app.git", None),
+    ],
+)
+def test_hosted_repository_is_derived_from_remote_url(repo, url, expected_url):
+    repo.run_git("config", "url.https://github.example/.insteadOf", "short:")
+    repo.run_git("remote", "add", "origin", url)
+    repository = find_hosted_repository(Git(repo / ".git"), "origin", for_push=True)
+    assert (repository and repository.url) == expected_url

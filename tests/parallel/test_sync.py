@@ -220,3 +220,89 @@ def test_sync_with_bad_arguments_changes_nothing(repo, args, expected_code):
     repo.commit()
     assert repo.run_json("sync", *args, status=None)["error"]["code"] == expected_code
     assert repo.run_git("rev-parse", "task") == old_commit
+
+
+def run_sync_with_interleaved_script(worktree, tmp_path, git_arguments, script):
+    """Run `script` in the worktree once, just before sync runs git with `git_arguments`."""
+    wrapper = tmp_path / "wrapper/git"
+    wrapper.parent.mkdir()
+    wrapper.write_text(f"""#!/bin/sh
+        PATH='{os.environ["PATH"]}'
+        case "$*" in *"{git_arguments}"*)
+            mkdir '{tmp_path}/once' 2>/dev/null && (cd '{worktree.path}'; {script}) </dev/null
+        esac
+        exec git "$@"
+    """)
+    wrapper.chmod(0o755)
+    return run_sync(worktree, status=1, env={"PATH": f"{wrapper.parent}:{os.environ['PATH']}"})
+
+
+@pytest.mark.parametrize("git_arguments", ["rebase --quiet", "update-ref -m"])
+def test_sync_keeps_commit_made_meanwhile(repo, tmp_path, git_arguments):
+    worktree = repo.add_worktree("task")
+    worktree.commit({"own": ""}, "own")
+    commit_line(repo, 2, "main")
+    script = "touch mine; git add mine; git commit -qm mine"
+    results = run_sync_with_interleaved_script(worktree, tmp_path, git_arguments, script)
+    assert results == {"task": "in-use"}
+    assert list_subjects(repo, "main..task") == ["own", "mine"]
+    assert worktree.run_git("status", "--porcelain") == ""
+
+
+@pytest.mark.parametrize(("script", "expected_content"), [("echo mine >f", "mine\n"), (": >f", "")])
+def test_sync_keeps_file_saved_meanwhile(repo, tmp_path, script, expected_content):
+    worktree = repo.add_worktree("task")
+    old_commit = worktree.commit({"own": ""})
+    repo.commit({"added": "", "f": "main\n"})
+    results = run_sync_with_interleaved_script(worktree, tmp_path, "--no-recurse-sub", script)
+    assert results == {"task": "in-use"}
+    assert worktree.run_git("rev-parse", "HEAD") == old_commit
+    assert worktree.run_git("status", "--porcelain") == "M f"
+    assert (worktree / "f").read_text() == expected_content
+
+
+def test_sync_keeps_file_saved_after_git_has_verified_it(repo):
+    """The filter runs while git writes `a`, which is after it has verified `f`."""
+    worktree = repo.add_worktree("task")
+    old_commit = worktree.commit({"own": ""})
+    repo.commit({"a": "new\n", "f": "main\n"})
+    repo.write_files({".git/info/attributes": "a filter=save\n"})
+    repo.run_git("config", "filter.save.smudge", "echo mine >>.env.link; cat")
+    os.link(worktree / "f", worktree / ".env.link")  # Like a descriptor that an editor has open.
+    assert run_sync(worktree, status=1) == {"task": "in-use"}
+    assert worktree.run_git("rev-parse", "HEAD") == old_commit
+    assert worktree.run_git("status", "--porcelain") == "M f"
+    assert (worktree / "f").read_text().endswith("20\nmine\n")
+
+
+@pytest.mark.parametrize("option", ["--ref-format=reftable", "--object-format=sha256"])
+def test_sync_rebases_in_other_repository_formats(new_git, tmp_path, option):
+    repo = Checkout.init(tmp_path / "other", option)
+    worktree = repo.add_worktree("task")
+    worktree.commit({"own": ""}, "own")
+    repo.commit({"later": ""})
+    assert run_sync(worktree) == {"task": "rebase"}
+    assert list_subjects(repo, "task~2..task") == ["change", "own"]
+
+
+def test_sync_runs_tracked_merge_driver_and_moves_no_other_branch(repo):
+    repo.commit({".gitattributes": "f merge=both\n", "driver.sh": 'cat "$2" >>"$1"\n'})
+    repo.run_git("config", "merge.both.driver", "sh driver.sh %A %B")
+    repo.run_git("config", "rebase.updateRefs", "true")
+    worktree = repo.add_worktree("task")
+    commit = worktree.commit({"f": "task\n"})
+    worktree.run_git("branch", "backup")
+    repo.commit({"f": "main\n"})
+    assert run_sync(worktree) == {"task": "rebase"}
+    assert (worktree / "f").read_text() == "main\ntask\n"
+    assert repo.run_git("rev-parse", "backup") == commit
+
+
+def test_synced_commits_stay_trusted(repo):
+    repo.configure('[worktree]\nsetup = ["touch .env.setup"]\n')
+    worktree = repo.add_worktree("task")
+    worktree.commit({"first": ""})
+    worktree.commit({"second": ""})
+    repo.commit({"later": ""})
+    run_sync(worktree)
+    assert (repo.create_worktree("copy", "--base", "task") / ".env.setup").exists()

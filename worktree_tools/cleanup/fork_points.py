@@ -203,17 +203,20 @@ class _ForkPointFinder:
             merge_commit = self._find_recorded_base_merge(name)
             if merge_commit and graph.contains(tip, merge_commit):
                 return ForkPoint(merge_base, own_commits)
-            return ForkPoint(base_commit, own_commits, 0, None, base_commit, merge_commit)
+            return ForkPoint(
+                base_commit, own_commits, excluded_commit=base_commit, merge_commit=merge_commit
+            )
         dropped_commit, disputed_commit = self._find_dropped_commits(name, tip)
-        start = ForkPoint(merge_base, self._list_commits(tip, dropped_commit))
-        start = start._replace(excluded_commit=dropped_commit, disputed_commit=disputed_commit)
-        # Otherwise the branch has merged the target again since the commit was dropped.
-        if dropped_commit and (
-            merge_base not in graph.parents
-            or merge_base in collect_ancestors(graph.parents, dropped_commit)
-        ):
-            return start._replace(commit=dropped_commit, has_dropped_commits=True)
-        return start
+        # The branch may have merged the target again since the commit was dropped.
+        older_commits = collect_ancestors(graph.parents, dropped_commit)
+        is_latest = merge_base in older_commits or merge_base not in graph.parents
+        return ForkPoint(
+            dropped_commit if dropped_commit and is_latest else merge_base,
+            self._list_commits(tip, dropped_commit),
+            excluded_commit=dropped_commit,
+            has_dropped_commits=bool(dropped_commit),
+            disputed_commit=disputed_commit,
+        )
 
     def _find_recorded_base_merge(self, name: str) -> str | None:
         """Return the target's commit with the base, unless the target has been reset since."""
@@ -340,10 +343,13 @@ class _ForkPointFinder:
                 fork_points[name] = ForkPoint(tips[name], merge_commit=prefix.merge_commit)
             else:
                 commit = ranges[name].commits[prefix.commit_count - 1]
-                own_commits = self._list_commits(tips[name], commit)
-                fork_points[name] = ForkPoint(
-                    commit, own_commits, 0, None, commit, prefix.merge_commit
-                )._replace(has_dropped_commits=starts[name].has_dropped_commits)
+                fork_points[name] = starts[name]._replace(
+                    commit=commit,
+                    own_commits=self._list_commits(tips[name], commit),
+                    excluded_commit=commit,
+                    merge_commit=prefix.merge_commit,
+                    disputed_commit=None,
+                )
         return fork_points
 
     def _add_base(self, name: str, tip: str, fork_points: Mapping[str, ForkPoint]) -> ForkPoint:

@@ -63,8 +63,8 @@ class Forge:
 
     def __init__(self, snapshot: RepositorySnapshot, push_remote: str) -> None:
         self._snapshot = snapshot
-        self._base = _find_hosted_repository(snapshot.git, snapshot.remote, for_push=False)
-        self._head = _find_hosted_repository(snapshot.git, push_remote, for_push=True)
+        self._base = find_hosted_repository(snapshot.git, snapshot.remote, for_push=False)
+        self._head = find_hosted_repository(snapshot.git, push_remote, for_push=True)
         self.is_fork = push_remote != snapshot.remote
         if self._base and self._head:
             self.is_fork = self._base.path.lower() != self._head.path.lower()
@@ -136,11 +136,17 @@ class Forge:
         return INTEGER.decode(require_type(parse_json(output), dict).get("id"))
 
     def _run(self, *args: str) -> str:
+        env = get_child_environment() | {"NO_COLOR": "1", "CLICOLOR_FORCE": "0"}
+        if self._head:  # Unless a remote has this URL, glab adds one to the user's config.
+            index = int(env.get("GIT_CONFIG_COUNT") or 0)
+            env["GIT_CONFIG_COUNT"] = str(index + 1)
+            env[f"GIT_CONFIG_KEY_{index}"] = "remote.wtt-head.url"
+            env[f"GIT_CONFIG_VALUE_{index}"] = self._head.url
         try:
             result = subprocess.run(
                 [self._program, *args],
                 cwd=self._snapshot.source_directory,
-                env=get_child_environment() | {"NO_COLOR": "1", "CLICOLOR_FORCE": "0"},
+                env=env,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=_TIMEOUT_SECONDS,
@@ -183,7 +189,7 @@ def refresh_pull_requests(snapshot: RepositorySnapshot) -> None:
                     record_pull_request(snapshot, branch, request)
 
 
-def _find_hosted_repository(git: Git, remote: str, *, for_push: bool) -> HostedRepository | None:
+def find_hosted_repository(git: Git, remote: str, *, for_push: bool) -> HostedRepository | None:
     """Return None if the remote is a local path. The result has no credentials."""
     for url in list_remote_urls(git, remote, for_push=for_push):
         if not url.startswith("file:") and (match := re.fullmatch(_REMOTE_PATTERN, url)):

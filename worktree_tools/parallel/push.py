@@ -4,7 +4,7 @@ from contextlib import suppress
 from enum import StrEnum
 from typing import NamedTuple
 
-from worktree_tools.cleanup.fork_points import ForkPoint, get_fork_point, require_known_fork_point
+from worktree_tools.cleanup.fork_points import ForkPoint, get_fork_point
 from worktree_tools.config.settings import Workflow
 from worktree_tools.errors import ErrorCode, ParseError, WttError
 from worktree_tools.git.graph import list_commit_messages, read_unpushed_commits
@@ -90,7 +90,7 @@ def push_branch(
     base_commit = snapshot.target_tips[-1]
     result = PushResult(branch, remote, commit, False, None, "")
     try:
-        _require_publishable_history(snapshot, branch, fork_point, progress)
+        _require_published_start(snapshot, branch, progress)
         check_branch(snapshot, branch, base_commit, base_name=base_name, progress=progress)
     except WttError as error:
         reason = build_refusal(branch, error).reason
@@ -130,21 +130,16 @@ def _find_open_request(forge: Forge, branch: str) -> PullRequest | None:
     return None
 
 
-def _require_publishable_history(
-    snapshot: RepositorySnapshot, branch: str, fork_point: ForkPoint, progress: ProgressReporter
+def _require_published_start(
+    snapshot: RepositorySnapshot, branch: str, progress: ProgressReporter
 ) -> None:
-    """Raise `WttError` if the push would publish commits that the branch took from the target."""
-    git, tip, target = snapshot.git, snapshot.branches[branch].tip, snapshot.target
-    require_known_fork_point(snapshot, branch, tip, fork_point)
-    unpushed_commits = read_unpushed_commits(git, [tip])
-    remedy = f"Run `{format_wtt_command('sync', branch)}` to leave it out, then push again."
-    if fork_point.has_dropped_commits and fork_point.excluded_commit in unpushed_commits:
-        message = f"{branch} contains {fork_point.excluded_commit:.12}, which {target} has dropped."
-        raise WttError(ErrorCode.CONFLICT, message, remedy)
-    commit = len(snapshot.target_tips) == 2 and find_merge_base(git, tip, snapshot.target_tips[0])
-    if commit and commit in unpushed_commits:
-        message = f"{branch} contains {commit:.12}, an unpushed commit of the local {target}."
+    """Raise `WttError` if the push would publish a stray commit of the local target."""
+    git, tip, targets = snapshot.git, snapshot.branches[branch].tip, snapshot.target_tips
+    commit = find_merge_base(git, tip, targets[0]) if len(targets) == 2 else None
+    if commit and read_unpushed_commits(git, [commit]):
+        message = f"{branch} contains {commit:.12}, an unpushed commit of {snapshot.target}."
         if snapshot.config.workflow is Workflow.PULL_REQUEST:
+            remedy = f"Run `{format_wtt_command('sync', branch)}` to leave it out."
             raise WttError(MergeReason.BASE_UNMERGED, message, remedy)
         progress.report_message(message)  # Where merges are local, tasks build on such commits.
 

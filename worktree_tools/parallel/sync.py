@@ -77,12 +77,11 @@ class _SyncRequest(NamedTuple):
     is_rewritable: bool  # A rebase would lose no merge commit and strand nobody who has fetched.
 
 
-# For each action, its summary and a reflog message that `classify_entry` recognizes.
-_MESSAGES = frozendict(
+_SUMMARIES = frozendict(
     {
-        SyncAction.FAST_FORWARD: ("Fast-forwarded to {}.", "merge {}: Fast-forward by wtt sync"),
-        SyncAction.REBASE: ("Rebased onto {}.", "rebase (pick): wtt sync onto {}"),
-        SyncAction.MERGE: ("Merged {}.", "merge {}: Merge made by wtt sync"),
+        SyncAction.FAST_FORWARD: "Fast-forwarded to {}.",
+        SyncAction.REBASE: "Rebased onto {}.",
+        SyncAction.MERGE: "Merged {}.",
     }
 )
 
@@ -171,6 +170,9 @@ def _synchronize_worktree(
         return skip(SyncReason.CONFLICT, str(error))
     if not (action := _select_action(snapshot, request)):
         return SyncResult(worktree, base_name, f"Up to date with {base_name}.")
+    if action is SyncAction.MERGE and fork_point.has_dropped_commits:
+        message = f"It contains commits that {base_name} has dropped, and a merge would keep them."
+        return skip(SyncReason.CONFLICT, f"{message}\n{_format_remedy(request, SyncAction.REBASE)}")
     if busy_session:
         message = f"The turn of {busy_session} is running. Wait for it to end."
         return skip(SyncReason.IN_USE, message)
@@ -187,12 +189,18 @@ def _synchronize_worktree(
             # With the base as the upstream, git skips the commits whose patches the base has.
             new_tip, conflicts = rebase_commits(git, request.tip, onto, onto)
     if conflicts:
-        return skip(SyncReason.CONFLICT, _describe_conflict(request, action, conflicts))
+        message = f"It conflicts with {base_name} in {format_truncated_list(conflicts)}."
+        return skip(SyncReason.CONFLICT, f"{message}\n{_format_remedy(request, action)}")
     changes = diff_trees(worktree.git, request.tip, new_tip)
     if paths := find_untracked_conflicts(worktree, changes):
         message = f"Ignored files would be overwritten: {format_truncated_list(paths)}. Move them."
         return skip(SyncReason.DIRTY, message)
-    summary, reflog_message = (text.format(base_name) for text in _MESSAGES[action])
+    summary = _SUMMARIES[action].format(base_name)
+    # Cleanup and the trust rule read from this message which commits were created here.
+    reflog_message = f"rebase (pick): wtt sync onto {request.base_commit}"
+    if new_tip == request.base_commit or action is SyncAction.MERGE:
+        outcome = "Merge made" if action is SyncAction.MERGE else "Fast-forward"
+        reflog_message = f"merge {base_name}: {outcome} by wtt sync"
     create_checkpoint(worktree.git, "wtt sync")
     move_branch(worktree, new_tip, changes, reflog_message)
     if failure := update_submodules(worktree.git, snapshot.source_path, request.tip):
@@ -206,7 +214,7 @@ def _select_action(snapshot: RepositorySnapshot, request: _SyncRequest) -> SyncA
     if not ahead_count:
         return SyncAction.FAST_FORWARD if behind_count else None
     if not (request.is_rewritable and _is_local_work(snapshot, request)):
-        return SyncAction.MERGE if behind_count else None
+        return SyncAction.MERGE if behind_count or request.fork_point.has_dropped_commits else None
     has_foreign_commits = ahead_count > len(request.fork_point.own_commits)
     return SyncAction.REBASE if behind_count or has_foreign_commits else None
 
@@ -231,14 +239,11 @@ def _merge_base_commit(
     return create_commit(git, merge.tree, parents, message, identity=identity, sign=sign), []
 
 
-def _describe_conflict(request: _SyncRequest, action: SyncAction, paths: list[str]) -> str:
+def _format_remedy(request: _SyncRequest, action: SyncAction) -> str:
     base = quote_shell_word(request.base_name)
     if action is SyncAction.REBASE and request.fork_point.excluded_commit:
         base = f"--onto {base} {request.fork_point.excluded_commit[:12]}"
-    return (
-        f"It conflicts with {request.base_name} in {format_truncated_list(paths)}.\n"
-        f"To resolve that: cd {quote_shell_word(request.worktree.path)} && git {action} {base}"
-    )
+    return f"To resolve that: cd {quote_shell_word(request.worktree.path)} && git {action} {base}"
 
 
 def _update_dependencies(
