@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -45,6 +46,7 @@ def run_benchmark(context: BenchmarkContext) -> Iterator[Comparison]:
     context.run_command(repository, f"sleep 1; {_STATUS_SCRIPT}")
     yield from _measure_conflicts(context, repository, worktrees, size)
     yield _measure_turn_start(context, repository, worktrees)
+    yield _measure_first_list(context)
 
 
 def _add_task(context: BenchmarkContext, repository: Path, index: int) -> Path:
@@ -130,3 +132,26 @@ def _measure_turn_start(
         seconds += context.measure_medians(time_turn_start, repeat_count=context.quick_repeat_count)
     name = f"Start of an agent's turn, {len(worktrees[1:9])} siblings"
     return Comparison(name, "no siblings", *seconds, max_ratio=2)
+
+
+def _measure_first_list(context: BenchmarkContext) -> Comparison:
+    """Every worktree edits one file, so every pair may conflict, and no result is cached."""
+    count, repository = context.select_size(200, 5), context.create_repository("shared/app")
+    script = f"""
+        seq 1000 >shared; git add shared; git commit -qm shared
+        for n in $(seq {count}); do
+            git worktree add -q ../w$n
+            seq 1000 | sed "$((n % 100 * 4 + 1))s/$/ w$n/" >../w$n/shared
+            git -C ../w$n commit -qam work
+        done
+        echo main >>shared; git commit -qam main
+        sleep 1; for n in $(seq {count}); do git -C ../w$n status >/dev/null; done
+    """
+    context.run_command(repository, script)
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    rows = json.loads(context.run_command(repository, "wtt list --json"))["worktrees"]
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    assert [(row["ahead"], row["conflicts"]) for row in rows[1:]] == [(1, False)] * count
+    seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    name = f"CPU time of the first `wtt list`, {count} worktrees that edit one file"
+    return Comparison(name, "the limit", seconds, 4, max_ratio=1)

@@ -137,11 +137,13 @@ class Forge:
 
     def _run(self, *args: str) -> str:
         env = get_child_environment() | {"NO_COLOR": "1", "CLICOLOR_FORCE": "0"}
-        if self._head:  # Unless a remote has this URL, glab adds one to the user's config.
-            index = int(env.get("GIT_CONFIG_COUNT") or 0)
-            env["GIT_CONFIG_COUNT"] = str(index + 1)
-            env[f"GIT_CONFIG_KEY_{index}"] = "remote.wtt-head.url"
-            env[f"GIT_CONFIG_VALUE_{index}"] = self._head.url
+        # glab adds a remote to the user's config for a repository that none fetches from.
+        for name, repository in (("wtt-base", self._base), ("wtt-head", self._head)):
+            if repository:
+                index = int(env.get("GIT_CONFIG_COUNT") or 0)
+                env["GIT_CONFIG_COUNT"] = str(index + 1)
+                env[f"GIT_CONFIG_KEY_{index}"] = f"remote.{name}.url"
+                env[f"GIT_CONFIG_VALUE_{index}"] = repository.url
         try:
             result = subprocess.run(
                 [self._program, *args],
