@@ -120,7 +120,7 @@ def create_copy(copy: DatabaseCopy) -> bool:
     """
     if copy.server.engine is Engine.UNSUPPORTED:
         raise DatabaseError("only PostgreSQL, MySQL, MariaDB and SQLite can be copied")
-    with _connect(copy.server, copy.source_name) as client:
+    with _connect(copy, copy.server) as client:
         if client.prepare_copy(copy.name, copy.marker):
             return True
         size_bytes = client.measure_size(copy.source_name)
@@ -194,7 +194,7 @@ def resolve_engine(server: Server) -> Server:
 
 
 @contextmanager
-def _connect(server: Server, source_name: str) -> Iterator[Client]:
+def _connect(copy: DatabaseCopy, server: Server) -> Iterator[Client]:
     """Yield a client. The driver's errors, also from the block, become `DatabaseError`."""
     if not server.is_local:
         raise DatabaseError("its server is on another host")
@@ -203,7 +203,10 @@ def _connect(server: Server, source_name: str) -> Iterator[Client]:
     is_postgres = server.engine is Engine.POSTGRES
     driver_error = (PostgresClient if is_postgres else MysqlClient).driver_error
     try:
-        client = PostgresClient(server, source_name) if is_postgres else MysqlClient(server)
+        if is_postgres:
+            client: Client = PostgresClient(server, copy.source_name, copy.record_path.parent)
+        else:
+            client = MysqlClient(server)
         with closing(client):
             yield client
     except (driver_error, OSError, UnicodeError) as error:
@@ -226,12 +229,12 @@ def _connect_as_creator(copy: DatabaseCopy, accounts: Sequence[Server]) -> Itera
     for server in attempts:
         is_connected = False
         try:
-            with _connect(server, copy.source_name) as client:
+            with _connect(copy, server) as client:
                 is_connected = True
                 yield client
                 return
         except DatabaseError:
             if is_connected:
                 raise
-    with _connect(last_attempt, copy.source_name) as client:
+    with _connect(copy, last_attempt) as client:
         yield client

@@ -23,7 +23,7 @@ _ENGINE_PATTERNS = frozendict(
         Engine.MYSQL: r"mysql\w*|mariadb|trilogy",
         Engine.SQLITE: r"sqlite3?|spatialite",
         Engine.UNSUPPORTED: r"mongo\w*|mssql|sqlsrv|sqlserver|clickhouse|cockroach\w*",
-        Engine.SERVICE: r"rediss?|valkeys?|(py)?amqps?|kafka|nats|mqtts?|memcached?|libsql|prisma",
+        Engine.SERVICE: r"redis\w*|valkeys?|(py)?amqps?|kafka|nats|mqtts?|memcached?|libsql|prisma",
     }
 )
 DEFAULT_PORTS = frozendict({Engine.POSTGRES: 5432, Engine.MYSQL: 3306})
@@ -105,6 +105,14 @@ def find_references(
         if reference := _parse_name_variable(key, scope, urls):
             references.append(reference)
     return [_add_administrator(reference, scope) for reference in references]
+
+
+def may_name_database(text: str) -> bool:
+    """Return False if an env file with `text` need not be parsed."""
+    pattern = "|".join(
+        [r"db\b|db_|\.db|dbname|database|sql|@tcp|@unix", *_ENGINE_PATTERNS.values()]
+    )
+    return bool(re.search(pattern, text.lower()))
 
 
 def mask_password(value: str) -> str:
@@ -272,7 +280,7 @@ def _parse_name_variable(
     drivers = (fields.get(key, "") for key in ("connection", "engine", "driver", "dialect", "type"))
     prefix_engine = _identify_engine(prefix)
     engine = _identify_engine(" ".join(drivers)) or prefix_engine
-    is_database_prefix = re.search(r"(?:^|_)(?:DB|DATABASE|SQL)_(?:TEST_)?$", prefix)
+    is_database_prefix = re.search(r"(?:^|_)(?:DB|DATABASES?|SQL)_(?:TEST_)?$", prefix)
     # `POSTGRES_CONTAINER_NAME` and `APP_NAME` are no databases.
     is_engine_prefix = _identify_engine(prefix.removesuffix("TEST_").rstrip("_").split("_")[-1])
     is_name_suffix = variable == f"{prefix}NAME"

@@ -7,8 +7,8 @@ never sees a partial copy.
 import os
 import shutil
 import subprocess
-import tempfile
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, LiteralString
 
 import psycopg
@@ -21,20 +21,22 @@ from worktree_tools.databases.client import (
     DatabaseError,
 )
 from worktree_tools.databases.detection import Server
+from worktree_tools.filetree.removal import remove_tree
 from worktree_tools.hashing import hash_values
 
 # The default socket directory differs among builds of libpq, and other drivers default to TCP.
 _DEFAULT_HOSTS = "/var/run/postgresql,/tmp,localhost"
-# FILE_COPY writes no WAL but forces two checkpoints, so it is faster only for a large database.
-_MIN_FILE_COPY_BYTES = 32 * 10**6
-_RESTORE_SETTINGS = "-c synchronous_commit=off -c maintenance_work_mem=256MB"
+# Below this size, the checkpoints of FILE_COPY and the connections of parallel jobs do not pay.
+_LARGE_DATABASE_BYTES = 32 * 10**6
+_JOB_COUNT = 4
+_PROGRAM_SETTINGS = "-c synchronous_commit=off -c maintenance_work_mem=256MB"
 
 
 class PostgresClient(Client):
     driver_error = psycopg.Error
 
-    def __init__(self, server: Server, source_name: str) -> None:
-        self._server = server
+    def __init__(self, server: Server, source_name: str, dump_directory: Path) -> None:
+        self._server, self._dump_directory = server, dump_directory
         parameters: dict[str, Any] = dict(server.options) | {
             "host": server.host or _DEFAULT_HOSTS,
             "port": server.port or 5432,
@@ -104,6 +106,7 @@ class PostgresClient(Client):
         # Its name derives from `marker`, and only the pg_restore of a killed copy can be connected.
         option = sql.SQL("WITH (FORCE)" if self._connection.info.server_version >= 130000 else "")
         self._execute("DROP DATABASE IF EXISTS {} {}", _get_temporary_name(marker), option)
+        remove_tree(self._dump_directory / _get_temporary_name(marker))
 
     def _get_owner_clause(self, source_name: str) -> sql.Composable:
         expression = "CASE WHEN pg_has_role(datdba, 'MEMBER') THEN pg_get_userbyid(datdba) END"
@@ -118,7 +121,7 @@ class PostgresClient(Client):
             source_name,
         ):
             return False
-        is_large = (self.measure_size(source_name) or 0) >= _MIN_FILE_COPY_BYTES
+        is_large = self._is_large(source_name)
         has_strategies = self._connection.info.server_version >= 150000
         strategy = sql.SQL("STRATEGY FILE_COPY" if is_large and has_strategies else "")
         owner = self._get_owner_clause(source_name)
@@ -136,33 +139,41 @@ class PostgresClient(Client):
             raise DatabaseError(
                 "it is in use or has another owner, and pg_dump and pg_restore are not on PATH"
             )
-        is_superuser = self._connection.info.parameter_status("is_superuser") == "on"
-        dump_command = ["pg_dump", "--format=custom", "--compress=0", "--no-subscriptions"]
-        dump_command += ["--no-password", f"--lock-wait-timeout={LOCK_TIMEOUT_SECONDS}s"]
-        restore_command = ["pg_restore", "--no-password", "--dbname="]
-        restore_command += [] if is_superuser else ["--no-owner", "--no-privileges"]
-        with (
-            tempfile.TemporaryFile() as dump_log,
-            subprocess.Popen(
-                dump_command,
-                env=self._build_environment(source_name),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=dump_log,
-            ) as dump,
-        ):
-            environment = self._build_environment(name) | {"PGOPTIONS": _RESTORE_SETTINGS}
-            restore = subprocess.run(
-                restore_command, env=environment, stdin=dump.stdout, capture_output=True
-            )
-            dump.communicate()
-            dump_log.seek(0)
-            messages = (dump_log.read() + restore.stderr).decode(errors="replace").splitlines()
-        failures = [line for line in messages if ": error: " in line]
-        # pg_restore 17 sets this parameter, which earlier servers do not have.
+        # Unlike a pipe, a directory lets several tables be loaded and indexed at once.
+        directory = str(self._dump_directory / name)
+        job_count = _JOB_COUNT if self._is_large(source_name) else 1
+        options = ["--no-password", "--format=directory", f"--jobs={job_count}"]
+        dump_options = ["--compress=0", "--no-sync", "--no-subscriptions", f"--file={directory}"]
+        dump_options.append(f"--lock-wait-timeout={LOCK_TIMEOUT_SECONDS}s")
+        if self._connection.info.parameter_status("is_superuser") == "on":
+            restore_options = []
+        else:
+            restore_options = ["--no-owner", "--no-privileges"]
+        self._run_program(source_name, "pg_dump", *options, *dump_options)
+        self._run_program(name, "pg_restore", *options, *restore_options, "--dbname=", directory)
+        remove_tree(self._dump_directory / name)
+
+    def _run_program(self, name: str, *command: str) -> None:
+        """Run a client program on the database `name`. Only its environment has the password."""
+        info = self._connection.info
+        environment = {k: v for k, v in os.environ.items() if k not in ("PGSERVICE", "PGHOSTADDR")}
+        environment |= {f"PG{key.upper()}": value for key, value in self._server.options}
+        environment |= {"PGPASSWORD": self._server.password} if self._server.password else {}
+        environment |= {"PGHOST": info.host, "PGPORT": str(info.port), "PGUSER": info.user}
+        environment |= {"PGDATABASE": name, "PGOPTIONS": _PROGRAM_SETTINGS, "LC_ALL": "C"}
+        result = subprocess.run(
+            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True
+        )
+        lines = result.stderr.decode(errors="replace").splitlines()
+        failures = [line for line in lines if ": error: " in line]
+        # Since version 17, pg_restore sets this parameter, which earlier servers do not have.
         causes = [line for line in failures if "transaction_timeout" not in line]
-        if causes or dump.returncode or (restore.returncode and not failures):
-            raise DatabaseError(next(iter(causes + messages), "pg_dump or pg_restore was killed"))
+        if causes or (result.returncode and not (failures and result.returncode == 1)):
+            default = f"{command[0]} exited with status {result.returncode}"
+            raise DatabaseError(next(iter(causes + lines), default))
+
+    def _is_large(self, name: str) -> bool:
+        return (self.measure_size(name) or 0) >= _LARGE_DATABASE_BYTES
 
     def _create_empty_database(self, source_name: str, name: str) -> None:
         """Create `name` with the encoding, the locale and the owner of `source_name`."""
@@ -201,21 +212,6 @@ class PostgresClient(Client):
                     self._execute(template, role, name, key)
                 else:
                     self._execute("ALTER DATABASE {} SET {} FROM CURRENT", name, key)
-
-    def _build_environment(self, name: str) -> dict[str, str]:
-        """Return the environment of a client program. Arguments would be visible to other users."""
-        info = self._connection.info
-        overridden = ("PGSERVICE", "PGHOSTADDR", "PGOPTIONS")
-        environment = {key: value for key, value in os.environ.items() if key not in overridden}
-        environment |= {f"PG{key.upper()}": value for key, value in self._server.options}
-        environment |= {"PGPASSWORD": self._server.password} if self._server.password else {}
-        return environment | {
-            "PGHOST": info.host,
-            "PGPORT": str(info.port),
-            "PGUSER": info.user,
-            "PGDATABASE": name,
-            "LC_ALL": "C",
-        }
 
 
 def _get_temporary_name(marker: str) -> str:

@@ -10,7 +10,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from worktree_tools.databases.detection import DatabaseReference, Engine, find_references
+from worktree_tools.databases.detection import (
+    DatabaseReference,
+    Engine,
+    find_references,
+    may_name_database,
+)
 from worktree_tools.fs import list_directory
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.hashing import hash_values
@@ -77,12 +82,14 @@ class EnvFiles:
         self.contents = {  # In the order of increasing precedence.
             path: env_file.read_env_file(checkout / path) for path in sorted(paths, key=_rank_file)
         }
-        self.assignments = [item for path in self.contents for item in self._parse_file(path)]
-        references = find_references(environment, self.get_defaults(env_file.ENV_FILE_NAME))
-        self.assignments += [
-            Assignment(None, reference.variable, environment[reference.variable], reference)
-            for reference in references
-        ]
+        self.assignments: list[Assignment] = []
+        for path, content in self.contents.items():
+            if may_name_database(os.fsdecode(content)):
+                self.assignments += self._parse_file(path)
+        if find_references(environment):  # The files may supply their host or password.
+            for reference in find_references(environment, self.get_defaults(".env")):
+                key = reference.variable
+                self.assignments.append(Assignment(None, key, environment[key], reference))
 
     @property
     def references(self) -> list[DatabaseReference]:

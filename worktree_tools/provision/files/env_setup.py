@@ -31,7 +31,8 @@ _EXPORT_HINT = 'Commands that wtt starts have the values; in a shell, run `eval 
 
 
 def apply_env_templates(context: SetupContext) -> None:
-    ignored_paths = start_ignored_listing(context.snapshot.source_git).wait()
+    source_git = context.snapshot.source_git
+    ignored_paths = start_ignored_listing(source_git).wait() if context.snapshot.source_path else []
     context.findings += configure_environment(context, ignored_paths)
 
 
@@ -194,10 +195,16 @@ def _list_unwritten_names(
     isolation: Isolation, owner: DatabaseOwner, values: Mapping[str, str]
 ) -> list[str]:
     """Return the keys of `worktree.env` that no changed file has, or that another file has too."""
-    assignments = isolation.files.assignments
-    written_keys = {item.key for item in assignments if item.path in owner.written_files}
-    unwritten_keys = {item.key for item in assignments if item.path in owner.unwritten_files}
-    return [key for key in values if key in unwritten_keys or key not in written_keys]
+
+    def is_defined(key: str, paths: Sequence[str]) -> bool:
+        contents = isolation.files.contents
+        return any(key in env_file.parse_env_values(contents[path]) for path in paths)
+
+    return [
+        key
+        for key in values
+        if is_defined(key, owner.unwritten_files) or not is_defined(key, owner.written_files)
+    ]
 
 
 def _describe_obstacle(context: SetupContext, path: str) -> tuple[FindingCode, str]:
