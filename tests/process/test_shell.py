@@ -1,5 +1,6 @@
 import os
 import shlex
+import subprocess
 import sys
 import time
 from types import SimpleNamespace
@@ -153,3 +154,28 @@ def test_quoted_word_reaches_program_unchanged(tmp_path, word):
     quoted = quote_shell_word(word)
     assert quoted.isprintable()
     assert run_program("sh", "-c", f"printf %s {quoted}", cwd=tmp_path).stdout == word
+
+
+def test_loader_variables_reach_the_command_although_the_shell_drops_them(tmp_path, monkeypatch):
+    start_process = subprocess.Popen
+
+    def start_like_macos(args, env=None, **options):
+        env = env and {name: value for name, value in env.items() if not name.startswith("DYLD_")}
+        return start_process(args, env=env, **options)
+
+    monkeypatch.setattr(subprocess, "Popen", start_like_macos)
+    monkeypatch.setenv("DYLD_LIBRARY_PATH", "/it's a/$path")
+    result = run_command(tmp_path, "printenv DYLD_LIBRARY_PATH")
+    assert result.read_output_tail(1) == "/it's a/$path"
+
+
+def test_lowering_the_priority_continues_if_a_sandbox_denies_it(tmp_path):
+    code = """if True:
+        import os
+        from unittest.mock import Mock
+        from worktree_tools.process.inspection import lower_own_priority
+        os.nice = Mock(side_effect=PermissionError)
+        lower_own_priority()
+        print(os.nice.call_count)
+    """
+    assert run_program(sys.executable, "-c", code, cwd=tmp_path).stdout == "1\n"

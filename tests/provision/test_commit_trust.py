@@ -117,3 +117,9 @@ def test_verdict_outlasts_the_reflogs(repo, task):
     repo.run_shell(f"git worktree remove '{task.path}'; git branch -D task")
     child.commit({"child": "child"})
     assert call_on_worktree(is_trusted_worktree, child)
+
+
+def test_hooks_remember_the_source_of_a_squash_that_no_ref_keeps(repo, task):
+    repo.run_wtt("install")
+    task.run_shell(f"{FORK_ROUTES['pull-squash']}; git fetch . main")
+    assert not call_on_worktree(is_trusted_worktree, task)

@@ -17,6 +17,7 @@ lazy from worktree_tools.git_hooks.gating import record_merge, run_gate
 lazy from worktree_tools.git_hooks.installer import install_hooks, refresh_hooks
 lazy from worktree_tools.git_hooks.pre_commit import list_configured_ids
 lazy from worktree_tools.merge.submodules import update_submodules_to_pins
+lazy from worktree_tools.provision.commit_trust import is_trusted_worktree
 lazy from worktree_tools.provision.prebuilt.source_comparison import start_source_comparisons
 lazy from worktree_tools.provision.setup import SetupResult, set_up_worktree, update_dependencies
 lazy from worktree_tools.storage.switch_spool import BranchSwitch, record_switch
@@ -115,8 +116,10 @@ def _dispatch_event(
     if event.type is HookEventType.CHECKED_OUT:
         return _handle_checkout(snapshot, event, features, progress)
     setup_result = None
-    # The trust rule judges HEAD, so a staged squash is handled at its commit.
-    if event.type is not HookEventType.SQUASH_STAGED:
+    if event.type is HookEventType.SQUASH_STAGED:
+        # It is handled at its commit, which no longer names its source, so that is remembered now.
+        is_trusted_worktree(snapshot, snapshot.current_worktree)
+    else:
         if HookFeature.MERGE_CHECKS in features:
             _complete_merge(snapshot, event, progress)
         if HookFeature.SETUP in features and _is_in_linked_worktree(snapshot):
