@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from worktree_tools.ecosystems.base import Project
 from worktree_tools.ecosystems.directories import is_dependency_name, is_dependency_path
-from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.ecosystems.registry import TOOL_CONFIG_PATHS, is_tool_config_name
+from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.formatting import escape_control_characters
 from worktree_tools.fs import list_directory
 from worktree_tools.git import index
