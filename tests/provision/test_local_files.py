@@ -133,7 +133,7 @@ def test_killed_checkout_is_not_ready_until_the_remedy_has_run(app):
 def test_default_copy_has_development_settings_and_names_every_other_path(repo):
     copied = [".env.local", ".env.test", "web/.dev.vars", ".mcp.json", "config/master.key"]
     copied += ["config/database.yml", "config/credentials/test.key", "dev.env"]
-    copied += ["compose.override.yaml", "web/settings.local.json"]
+    copied += ["compose.override.yaml", "web/settings.local.json", ".claude/settings.local.json"]
     env_files = [".env.staging", ".env.live", ".env.eu-west", ".env.production.local", "app.env"]
     env_files += ["web/.dev.vars.staging", "production/.env"]
     others = ["config/credentials/production.key", "compose.prod.override.yaml", "licence.bin"]

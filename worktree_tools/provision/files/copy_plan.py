@@ -237,9 +237,11 @@ def _detect_entries(
     # The top directory is listed too, so that a path there that is not ignored gets a finding.
     for path in (entry.rstrip("/") for entry in (*sorted(os.listdir(source)), *ignored_paths)):
         directory, name = os.path.split(path)
-        is_config_file = _is_default_config_file(path) and not (source / path).is_dir()
-        if is_config_file or is_dependency_name(name):
+        if is_dependency_name(name):
             yield CopyPlanEntry(path, None, directory)
+        elif _is_default_config_file(path) and not (source / path).is_dir():
+            # A tool's directory, such as `.claude`, may contain no tracked file.
+            yield CopyPlanEntry(path, None, re.split(r"(?:^|/)\.", directory)[0])
     for root in dict.fromkeys([".", *(project.root for project in projects)]):
         paths = (os.path.normpath(f"{root}/{path}") for path in _LOCAL_CONFIG_PATHS)
         yield from _find_ignored_files(source, ignored_paths, paths)
