@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from worktree_tools.cleanup.evaluation import WorktreeSummary, summarize_worktrees
 from worktree_tools.cleanup.fork_points import ForkPoint, get_fork_points
+from worktree_tools.cleanup.usage import group_sessions_by_worktree
 from worktree_tools.errors import WttError, convert_exception
 from worktree_tools.git.graph import collect_ancestors, read_unpushed_commits
 from worktree_tools.git.pending_statuses import PendingStatuses
 from worktree_tools.git.worktrees import Worktree, get_effective_branch
 from worktree_tools.merge.check_history import read_check_states
 from worktree_tools.merge.queue_store import get_queue_positions
-from worktree_tools.parallel.activity import group_sessions_by_worktree
 from worktree_tools.parallel.conflicts import ConflictSummary, summarize_conflicts
 from worktree_tools.parallel.forge import PullRequest, read_pull_requests
 from worktree_tools.process.inspection import list_listening_ports

@@ -18,9 +18,8 @@ from worktree_tools.storage.task_directory import (
     remove_empty_task_directory,
 )
 lazy from worktree_tools.agents.settings import update_task_directory_hooks
-lazy from worktree_tools.cleanup.policy import RemovalOptions
+lazy from worktree_tools.cleanup.policy import RemovalOptions, RemovalReport
 lazy from worktree_tools.cleanup.removal import find_removal_refusal, remove_worktrees
-lazy from worktree_tools.cleanup.results import RemovalReport
 lazy from worktree_tools.git.config import remove_branch_config
 lazy from worktree_tools.git.prepared_checkout import remove_incomplete_worktree
 lazy from worktree_tools.git.worktrees import Worktree

@@ -36,7 +36,7 @@ from worktree_tools.storage.sessions import (
 lazy from worktree_tools.agents.shell import parse_command_line
 lazy from worktree_tools.git.diff import list_changed_paths
 lazy from worktree_tools.parallel.conflicts import find_worktree_conflicts
-lazy from worktree_tools.parallel.results import Conflict, ConflictKind
+lazy from worktree_tools.parallel.trial_merges import Conflict, ConflictKind
 lazy from worktree_tools.storage.logs import log_failure
 
 FEEDBACK_VARIABLE = "WTT_FEEDBACK"

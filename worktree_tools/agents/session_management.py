@@ -20,8 +20,8 @@ from worktree_tools.storage.sessions import (
 )
 lazy from worktree_tools.agents.messages import format_missing_directory
 lazy from worktree_tools.agents.notes import collect_turn_notes
+lazy from worktree_tools.cleanup.policy import RemovalReport
 lazy from worktree_tools.cleanup.removal import remove_worktree
-lazy from worktree_tools.cleanup.results import RemovalReport
 lazy from worktree_tools.git.refs import read_head, resolve_commit
 lazy from worktree_tools.lifecycle import create_and_set_up_worktree
 lazy from worktree_tools.provision.setup import SetupResult

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from worktree_tools.cleanup.inventory import build_inventory
+from worktree_tools.cleanup.policy import KeepReason, RemovalReport
 from worktree_tools.cleanup.removal import remove_worktree
-from worktree_tools.cleanup.results import KeepReason, RemovalReport
 from worktree_tools.cleanup.selection import run_automatic_cleanup
 from worktree_tools.git.refs import is_ancestor
 from worktree_tools.git.worktrees import Worktree

@@ -10,12 +10,13 @@ from worktree_tools.cleanup.fork_points import get_fork_points
 from worktree_tools.cleanup.policy import (
     HistoryState,
     KeepDecision,
+    KeepReason,
     LocationState,
     RemovalCandidate,
     RemovalOptions,
+    SkippedWorktree,
 )
 from worktree_tools.cleanup.pull_requests import load_merged_head
-from worktree_tools.cleanup.results import KeepReason, SkippedWorktree
 from worktree_tools.errors import ErrorCode, WttError, convert_exception
 from worktree_tools.fs import is_same_path, path_exists
 from worktree_tools.git.gitfile import read_gitfile

@@ -13,9 +13,10 @@ from worktree_tools.cleanup.evaluation import (
 )
 from worktree_tools.cleanup.fork_points import record_merged_base
 from worktree_tools.cleanup.inventory import Inventory, build_inventory
-from worktree_tools.cleanup.policy import RemovalCandidate, RemovalOptions
-from worktree_tools.cleanup.results import (
+from worktree_tools.cleanup.policy import (
     KeepReason,
+    RemovalCandidate,
+    RemovalOptions,
     RemovalReport,
     RemovedWorktree,
     SkippedWorktree,
@@ -31,6 +32,7 @@ from worktree_tools.git.runner import Git
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter
 from worktree_tools.provision.commit_trust import is_trusted_worktree
+from worktree_tools.provision.database_retention import describe_kept_databases
 from worktree_tools.provision.worker_control import request_worker_run
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.journal import EventKind, record_event
@@ -205,7 +207,7 @@ def _remove_under_lock(
     if branch and entry.is_merged:
         record_merged_base(snapshot, branch)
     is_branch_deleted = branch is not None and _delete_branch(snapshot, entry, branch)
-    message = _format_removal(entry, is_branch_deleted)
+    message = _format_removal(snapshot, entry, is_branch_deleted)
     details = {"branch": entry.branch, "message": message, "holds": entry.unique_items}
     record_event(snapshot.database, EventKind.REMOVAL, entry.path, details)
     return RemovedWorktree(entry.path, entry.branch, message, tuple(entry.unique_items))
@@ -261,10 +263,13 @@ def _delete_branch(snapshot: RepositorySnapshot, entry: TrashEntry, branch: str)
     return result.status == 0
 
 
-def _format_removal(entry: TrashEntry, is_branch_deleted: bool) -> str:
+def _format_removal(
+    snapshot: RepositorySnapshot, entry: TrashEntry, is_branch_deleted: bool
+) -> str:
     subject = f"the worktree of {entry.branch}" if entry.branch else str(entry.path)
     if is_branch_deleted:
         subject = f"{entry.branch} and its worktree"
     if entry.unique_items:
         subject += f"; the trash keeps {format_truncated_list(entry.unique_items)}"
-    return f"Removed {subject}. Undo: {entry.format_restore_command()}"
+    sentences = (f"Removed {subject}.", describe_kept_databases(snapshot, entry.git_directory))
+    return f"{' '.join(filter(None, sentences))} Undo: {entry.format_restore_command()}"

@@ -12,14 +12,16 @@ from worktree_tools.cleanup.evaluation import (
     list_changed_paths,
     save_local_tips,
 )
-from worktree_tools.cleanup.policy import HistoryState, RemovalCandidate, RemovalOptions
-from worktree_tools.cleanup.pull_requests import look_up_merged_head
-from worktree_tools.cleanup.results import (
+from worktree_tools.cleanup.policy import (
+    HistoryState,
     KeepReason,
+    RemovalCandidate,
+    RemovalOptions,
     RemovalReport,
     RemovedWorktree,
     SkippedWorktree,
 )
+from worktree_tools.cleanup.pull_requests import look_up_merged_head
 from worktree_tools.git.graph import list_commits_after
 from worktree_tools.git.pending_statuses import PendingStatuses
 from worktree_tools.git.runner import Git

@@ -5,17 +5,21 @@ import re
 import subprocess
 import time
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 
 from worktree_tools.cleanup.policy import RemovalOptions, UsageState
+from worktree_tools.errors import WttError
 from worktree_tools.fs import stat_if_exists
 from worktree_tools.git.hooks import list_hook_programs
 from worktree_tools.git.names import is_inside_directory
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.process import inspection
-from worktree_tools.process.inspection import ProcessInfo
+from worktree_tools.process.caller import is_called_by_agent
+from worktree_tools.process.inspection import ProcessInfo, iterate_ancestor_pids
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import WorktreePaths
-from worktree_tools.storage.sessions import SessionStore
+from worktree_tools.storage.sessions import Activity, Session, SessionStore, get_current_session_id
 
 _SHELL_NAMES = frozenset({"bash", "csh", "dash", "fish", "ksh", "nu", "pwsh", "sh", "tcsh", "zsh"})
 # Editors, terminal multiplexers and agents, which may hold unsaved work without having a terminal.
@@ -26,6 +30,34 @@ _INTERACTIVE_PROGRAM = re.compile(
 )
 # The reflog is not among these, because `git gc` rewrites it in every worktree.
 _GIT_ACTIVITY_FILES = ("HEAD", "index", "COMMIT_EDITMSG")
+
+
+def group_sessions_by_worktree(snapshot: RepositorySnapshot) -> dict[Path, list[Session]]:
+    sessions: dict[Path, list[Session]] = {}
+    with suppress(WttError):  # `wtt doctor` reports an unusable database.
+        for session in SessionStore(snapshot.database).list_live_sessions():
+            if worktree := snapshot.find_containing_worktree(session.path):
+                sessions.setdefault(worktree.path, []).append(session)
+    return sessions
+
+
+def find_busy_sessions(snapshot: RepositorySnapshot) -> dict[Path, Session]:
+    """Return, by worktree, a session whose turn is running, other than the one that called us."""
+    return {
+        path: session
+        for path, sessions in group_sessions_by_worktree(snapshot).items()
+        for session in sessions
+        if session.activity is not Activity.IDLE
+        and not _is_caller(session, is_in_current_worktree=path == snapshot.work_tree)
+    }
+
+
+def _is_caller(session: Session, *, is_in_current_worktree: bool) -> bool:
+    if caller_id := get_current_session_id():
+        return caller_id in (session.id, session.conversation_id)
+    # Some agents export no session id, and one process of theirs can serve several worktrees.
+    is_ancestor = session.process is not None and session.process.pid in iterate_ancestor_pids()
+    return is_ancestor and is_in_current_worktree and is_called_by_agent()
 
 
 def find_worktree_users(

@@ -43,7 +43,9 @@ def read_branch_config(git: Git, branch: str) -> dict[str, list[str]]:
 def read_branch_variables(git: Git, prefix: str) -> dict[str, dict[str, list[str]]]:
     """Return each branch's values of the variables whose lower-case names start with `prefix`."""
     content = read_bytes_if_exists(git.git_directory / "config") or b""
-    if prefix.encode() not in content.lower():  # Saves a process in most repositories.
+    if (
+        prefix or "[branch"
+    ).encode() not in content.lower():  # Saves a process in most repositories.
         return {}
     variables: dict[str, dict[str, list[str]]] = {}
     # `--get-regexp` would not match a branch name that is invalid in the locale's encoding.

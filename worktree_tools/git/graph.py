@@ -115,6 +115,17 @@ def count_divergence(git: Git, first: str, second: str) -> tuple[int, int]:
     return int(counts[0]), int(counts[1])
 
 
+def are_commits_contained(git: Git, commits: Iterable[str], revisions: Iterable[str]) -> bool:
+    """Return whether `revisions`, which need not exist, together contain all of `commits`."""
+    args = ("rev-list", "--max-count=1", "--ignore-missing", *commits, "--not", *revisions, "--")
+    return not git.run(*args).stdout
+
+
+def is_commit_referenced(git: Git, commit: str) -> bool:
+    """Return whether any ref, or the HEAD of any worktree, contains `commit`."""
+    return are_commits_contained(git, [commit], ["--all"])
+
+
 def collect_ancestors(parents: ParentMap, tip: str | None) -> set[str]:
     """Return the commits in `parents` that are reachable from `tip`."""
     ancestors, pending = set[str](), [tip]

@@ -111,6 +111,11 @@ def is_reachable_from_refs(git: Git, commit: str, *, excluded_branch: str | None
     return not git.run("rev-list", "--max-count=1", commit, "--not", *refs, "--").stdout
 
 
+def create_branch(git: Git, name: str, start_point: str, *, track: bool) -> None:
+    """Create the branch `name`. Raise `GitError` if the file system already has that ref."""
+    git.run("branch", "--quiet", "--track" if track else "--no-track", "--", name, start_point)
+
+
 def update_ref(
     git: Git,
     ref: str,

@@ -1,5 +1,6 @@
 """Query remote-tracking branches, fetch and push."""
 
+import os
 import re
 from collections.abc import Iterable
 
@@ -36,6 +37,18 @@ def fetch_remote(git: Git, remote: str, target: str, *, timeout: float | None = 
     ] or [f"+refs/heads/{target}:refs/remotes/{remote}/{target}"]
     options = ("--prune", "--no-recurse-submodules")
     git.run(*FETCH_ARGS, *options, "--", remote, *refspecs, timeout=timeout)
+
+
+def fetch_remote_tip(
+    git: Git, remote: str, ref: str, temporary_ref_prefix: str, *, timeout: float
+) -> str | None:
+    """Return the commit of `ref` on `remote`. Its remote-tracking branch, if any, is updated."""
+    temporary_ref = temporary_ref_prefix + os.urandom(6).hex()
+    options = ("--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules")
+    git.run("fetch", *options, "--", remote, f"+{ref}:{temporary_ref}", timeout=timeout)
+    commit = resolve_commit(git, temporary_ref)
+    delete_ref(git, temporary_ref)
+    return commit
 
 
 def fetch_pull_request(git: Git, remote: str, number: int, temporary_ref: str) -> str:

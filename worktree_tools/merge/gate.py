@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.fs import read_bytes_if_exists
+from worktree_tools.git.graph import are_commits_contained, is_commit_referenced
 from worktree_tools.git.merge import (
     create_commit,
     get_environment_merge_heads,
     merge_commits,
     read_pending_merge_heads,
 )
-from worktree_tools.git.reachability import are_commits_contained, is_commit_referenced
 from worktree_tools.git.refs import (
     is_ancestor,
     is_null_id,

@@ -8,9 +8,8 @@ from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.formatting import format_truncated_list
 from worktree_tools.git.merge import create_commit, merge_commits
 from worktree_tools.git.refs import find_merge_base
-from worktree_tools.git.remotes import get_push_destination, push_commit
+from worktree_tools.git.remotes import fetch_remote_tip, get_push_destination, push_commit
 from worktree_tools.git.runner import GitError, GitTimeoutError
-from worktree_tools.git.upstream_tip import fetch_remote_tip
 from worktree_tools.merge.candidates import is_signing_enabled
 from worktree_tools.merge.queue_store import MergeRequest
 from worktree_tools.progress import ProgressReporter

@@ -16,11 +16,10 @@ from worktree_tools.parallel.participants import (
     list_participants,
     load_statuses,
 )
-from worktree_tools.parallel.results import Conflict, ConflictKind
+from worktree_tools.parallel.trial_merges import Conflict, ConflictKind, Pair, compare_pairs
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage import records
 from worktree_tools.storage.cache import FingerprintCache
-lazy from worktree_tools.parallel.trial_merges import Pair, compare_pairs
 
 # The pairs that are merged before results are saved, and at most for one `wtt list`.
 _BATCH_PAIR_COUNT = 400

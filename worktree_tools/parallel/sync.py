@@ -12,6 +12,7 @@ from worktree_tools.cleanup.fork_points import (
     get_fork_points,
     record_merged_base,
 )
+from worktree_tools.cleanup.usage import find_busy_sessions
 from worktree_tools.errors import WttError, convert_exception
 from worktree_tools.formatting import format_truncated_list
 from worktree_tools.git.checkout import find_untracked_conflicts
@@ -32,13 +33,12 @@ from worktree_tools.git.runner import GitError
 from worktree_tools.git.status import read_status
 from worktree_tools.git.submodules import update_submodules
 from worktree_tools.git.worktrees import Worktree, get_effective_branch, get_operation_in_progress
-from worktree_tools.parallel.activity import find_busy_sessions
 from worktree_tools.process.spawning import quote_shell_word
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter
 from worktree_tools.provision.dependencies.projects import list_install_input_pathspecs
 from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.repository import RepositorySnapshot
-from worktree_tools.snapshots.capture import create_checkpoint
+from worktree_tools.snapshots.capture import record_command
 from worktree_tools.stacks import read_stack_records, record_base_commit, record_start_commit
 from worktree_tools.storage.paths import WorktreePaths
 lazy from worktree_tools.provision.commit_trust import is_trusted_commit
@@ -201,9 +201,10 @@ def _synchronize_worktree(
     if new_tip == request.base_commit or action is SyncAction.MERGE:
         outcome = "Merge made" if action is SyncAction.MERGE else "Fast-forward"
         reflog_message = f"merge {base_name}: {outcome} by wtt sync"
-    create_checkpoint(worktree.git, "wtt sync")
-    move_branch(worktree, new_tip, changes, reflog_message)
-    if failure := update_submodules(worktree.git, snapshot.source_path, request.tip):
+    with record_command(worktree.git, "wtt sync"):
+        move_branch(worktree, new_tip, changes, reflog_message)
+        failure = update_submodules(worktree.git, snapshot.source_path, request.tip)
+    if failure:
         summary += f" `git submodule update` failed: {failure}"
     return SyncResult(worktree._replace(head=new_tip), base_name, summary, action=action)
 

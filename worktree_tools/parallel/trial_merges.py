@@ -1,31 +1,65 @@
 """Merge pairs of participants in a temporary object store, and describe the results."""
 
+import importlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from enum import StrEnum
+from functools import cache, lru_cache
+from types import ModuleType
 from typing import NamedTuple
+lazy from concurrent.futures import ThreadPoolExecutor
 
-from worktree_tools.git.diff import diff_trees
+from worktree_tools.formatting import format_truncated_list
 from worktree_tools.git.graph import CommitGraph, collect_ancestors
-from worktree_tools.git.merge import list_conflict_paths, merge_commit_pairs, merge_commits
-from worktree_tools.git.objects import (
+from worktree_tools.git.runner import Git
+from worktree_tools.parallel.participants import ChangeSet, Participant, has_shared_fork_point
+lazy from worktree_tools.git.diff import diff_trees
+lazy from worktree_tools.git.merge import list_conflict_paths, merge_commit_pairs, merge_commits
+lazy from worktree_tools.git.objects import (
     ObjectInfo,
     format_temporary_commit,
     read_object_info,
     read_objects,
     write_commits,
 )
-from worktree_tools.git.runner import Git
-from worktree_tools.git.snapshots import write_status_snapshot
-from worktree_tools.parallel.participants import ChangeSet, Participant, has_shared_fork_point
-from worktree_tools.parallel.results import Conflict, ConflictKind
-lazy from worktree_tools.parallel.line_ranges import find_changed_lines
+lazy from worktree_tools.git.snapshots import write_status_snapshot
 
 type Pair = tuple[Participant, Participant]
+type LineRange = tuple[int, int]  # The first and the last line, counted from 1.
 
 _MAX_DIFFED_FILE_BYTES = 2 * 10**6
 # A larger untracked file is compared only if another participant has the same path.
 _MAX_UNTRACKED_FILE_BYTES = 10**7
+
+
+class ConflictKind(StrEnum):
+    CONFLICT = "conflict"  # Git's merge would fail.
+    OVERLAP = "overlap"  # Both changed the file, and it merges cleanly.
+
+
+class Conflict(NamedTuple):
+    branches: Sequence[str]  # Two names. The target is always the second.
+    path: str
+    kind: ConflictKind
+    lines: Sequence[Sequence[int]]  # First and last lines, in the merge base's version of the file.
+    is_inherited: bool  # One side has the change only from the target or from its base.
+    target_blob: str | None  # The second side's version, if that is a branch and not a worktree.
+    is_with_target: bool = False
+
+    @property
+    def line_summary(self) -> str:
+        ranges = [str(first) if first == last else f"{first}-{last}" for first, last in self.lines]
+        return format_truncated_list(ranges)
+
+    @property
+    def location(self) -> str:
+        return f"{self.path}:{self.line_summary}" if self.lines else self.path
+
+
+class _Hunk(NamedTuple):
+    start: int  # The index of the first replaced line, or of the line after an insertion.
+    end: int
+    new_lines: tuple[bytes, ...]
 
 
 class _TrialMerge(NamedTuple):
@@ -179,10 +213,60 @@ def _build_conflict(
     lines = []
     if _is_diffable(versions):
         base, ours, theirs = (blobs[version.object_id] if version else b"" for version in versions)
-        lines = find_changed_lines(base, ours, theirs, conflicting=kind is ConflictKind.CONFLICT)
+        lines = _find_changed_lines(base, ours, theirs, conflicting=kind is ConflictKind.CONFLICT)
     is_inherited = any(
         participant.worktree and version != versions[0] and not participant.has_changed_path(path)
         for participant, version in zip(pair, versions[1:], strict=True)
     )
     blob = versions[2].object_id if versions[2] and pair[1].worktree is None else None
     return Conflict((pair[0].name, pair[1].name), path, kind, lines, is_inherited, blob)
+
+
+def _find_changed_lines(
+    base: bytes, ours: bytes, theirs: bytes, *, conflicting: bool
+) -> list[LineRange]:
+    """Return the lines of `base` that either side changes, or only those where they conflict."""
+    our_hunks, their_hunks = _compute_hunks(base, ours), _compute_hunks(base, theirs)
+    hunks = our_hunks | their_hunks
+    if conflicting:
+        # Git also treats changes to adjacent lines as a conflict, but not identical changes.
+        hunks = {
+            *(first, second)
+            for first in our_hunks - their_hunks
+            for second in their_hunks - our_hunks
+            if first.start <= second.end and second.start <= first.end
+        } or hunks
+    return _join_ranges((max(1, min(hunk.start + 1, hunk.end)), max(1, hunk.end)) for hunk in hunks)
+
+
+@lru_cache(maxsize=16)
+def _compute_hunks(old: bytes, new: bytes) -> set[_Hunk]:
+    hunks, new_lines = set(), new.split(b"\n")
+    for hunk in _import_pygit2().Patch.create_from(old, new, context_lines=0).hunks:
+        start = hunk.old_start - 1 if hunk.old_lines else hunk.old_start
+        replacement = new_lines[hunk.new_start - 1 : hunk.new_start - 1 + hunk.new_lines]
+        hunks.add(_Hunk(start, start + hunk.old_lines, tuple(replacement)))
+    return hunks
+
+
+def _join_ranges(ranges: Iterable[LineRange]) -> list[LineRange]:
+    joined: list[LineRange] = []
+    for first, last in sorted(ranges):
+        if joined and first <= joined[-1][1] + 1:
+            joined[-1] = (joined[-1][0], max(last, joined[-1][1]))
+        else:
+            joined.append((first, last))
+    return joined
+
+
+@cache
+def _import_pygit2() -> ModuleType:
+    """The import raises unless OpenSSL finds a location for CA certificates. None is read here."""
+    user_directory = os.environ.get("SSL_CERT_DIR")
+    os.environ["SSL_CERT_DIR"] = os.sep
+    try:
+        return importlib.import_module("pygit2")
+    finally:
+        del os.environ["SSL_CERT_DIR"]
+        if user_directory is not None:
+            os.environ["SSL_CERT_DIR"] = user_directory

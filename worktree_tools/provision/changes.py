@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.git.diff import TreeDiffEntry
-from worktree_tools.git.refs import find_merge_base
 from worktree_tools.git.snapshots import write_work_tree_snapshot
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.provision.metadata import SetupRecord, load_setup_record
-from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import WorktreePaths
 
 _CHANGE_TYPE_BY_CODE = frozendict(A="added", D="deleted", M="modified", T="modified")
@@ -23,21 +21,6 @@ class FileChange(NamedTuple):
 
 def describe_changes(entries: Iterable[TreeDiffEntry]) -> list[FileChange]:
     return [FileChange(entry.path, _CHANGE_TYPE_BY_CODE[entry.code]) for entry in entries]
-
-
-def find_fork_point(
-    snapshot: RepositorySnapshot, worktree: Worktree, *other_tips: str | None
-) -> str:
-    """Return the newest commit that `worktree` shares with the target or one of `other_tips`."""
-    # The target's upstream counts, because a new branch starts there if the target is behind it.
-    tips = (*snapshot.target_tips, *filter(None, other_tips))
-    if worktree.head and tips and (base := find_merge_base(snapshot.git, worktree.head, *tips)):
-        return base
-    raise WttError(
-        ErrorCode.NO_MERGE_BASE,
-        f"{worktree.name} has no commit in common with {snapshot.target}.",
-        "Check `merge.target`. In a shallow clone, run `git fetch --unshallow`.",
-    )
 
 
 def write_current_tree(worktree: Worktree, object_directory: Path | None = None) -> str:

@@ -10,10 +10,9 @@ from typing import NamedTuple
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.fs import acquire_lock, create_ignored_directory
 from worktree_tools.git import prepared_checkout
-from worktree_tools.git.branches import create_branch
 from worktree_tools.git.hooks import get_hook_path
 from worktree_tools.git.names import fold_name
-from worktree_tools.git.refs import delete_ref, resolve_commit
+from worktree_tools.git.refs import create_branch, delete_ref, resolve_commit
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter

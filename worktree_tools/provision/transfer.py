@@ -18,6 +18,7 @@ from worktree_tools.git.checkout import find_untracked_conflicts
 from worktree_tools.git.diff import GITLINK_MODE, TreeDiffEntry, diff_trees
 from worktree_tools.git.index import copy_staged_changes, list_hidden_edits, list_index_entries
 from worktree_tools.git.merge import create_commit, merge_commits
+from worktree_tools.git.refs import find_merge_base
 from worktree_tools.git.snapshots import export_tree_paths
 from worktree_tools.git.status import read_status
 from worktree_tools.git.worktrees import Worktree, get_operation_in_progress
@@ -26,7 +27,6 @@ from worktree_tools.provision.changes import (
     FileChange,
     build_user_file_filter,
     describe_changes,
-    find_fork_point,
     write_current_tree,
 )
 from worktree_tools.repository import RepositorySnapshot
@@ -40,7 +40,7 @@ def apply_worktree_changes(
     snapshot: RepositorySnapshot,
     origin: Worktree,
     destination: Worktree,
-    stack_fork_point: str | None,
+    fork_commit: str,
 ) -> list[FileChange]:
     """Merge the changes of `origin` into the files of `destination`: all of them, or none."""
     if origin.path == destination.path:
@@ -51,7 +51,9 @@ def apply_worktree_changes(
         if operation := get_operation_in_progress(worktree.git_directory):
             message = f"Not applied: a {operation} is in progress in {worktree.path}."
             raise WttError(ErrorCode.OPERATION_IN_PROGRESS, message, "Finish or abort it first.")
-    base = find_fork_point(snapshot, origin, destination.head, stack_fork_point)
+    # The destination may already have some of the origin's own commits.
+    tips = filter(None, (origin.head, fork_commit, destination.head))
+    base = find_merge_base(snapshot.git, *tips) or fork_commit
     git = destination.git
     with acquire_lock(snapshot.paths.get_lock(Lock.APPLY)):
         theirs = create_commit(git, write_current_tree(origin), [base], "apply")

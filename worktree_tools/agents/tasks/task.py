@@ -26,7 +26,7 @@ from worktree_tools.agents.tasks.task_completion import (
     write_feedback,
 )
 from worktree_tools.agents.tasks.task_process import TaskCommand, run_task_command
-from worktree_tools.cleanup.results import RemovalReport
+from worktree_tools.cleanup.policy import RemovalReport
 from worktree_tools.config.settings import Workflow
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.git.worktrees import Worktree

@@ -7,13 +7,13 @@ from worktree_tools.agents.multi_repository import combine_reports
 from worktree_tools.agents.sessions import SessionScope
 from worktree_tools.agents.worktree_release import chdir_to_common_directory, list_own_files
 from worktree_tools.cleanup.inventory import build_inventory
-from worktree_tools.cleanup.removal import remove_worktree
-from worktree_tools.cleanup.results import (
+from worktree_tools.cleanup.policy import (
     KeepReason,
     RemovalReport,
     RemovedWorktree,
     SkippedWorktree,
 )
+from worktree_tools.cleanup.removal import remove_worktree
 from worktree_tools.cleanup.selection import run_automatic_cleanup
 from worktree_tools.config.settings import Workflow
 from worktree_tools.errors import WttError, convert_exception

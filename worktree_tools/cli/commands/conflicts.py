@@ -5,7 +5,7 @@ import click
 from worktree_tools.cli.output import CommandOutput, JsonObject, define_command, is_json_requested
 from worktree_tools.cli.parameters import complete_worktree_names
 from worktree_tools.parallel.conflicts import find_all_conflicts
-from worktree_tools.parallel.results import Conflict, ConflictKind
+from worktree_tools.parallel.trial_merges import Conflict, ConflictKind
 from worktree_tools.repository import read_repository_snapshot
 lazy from worktree_tools.cli.table import Column, TableRow, format_tab_separated, format_table
 

@@ -1,8 +1,7 @@
 import click
 
 from worktree_tools.cleanup import removal
-from worktree_tools.cleanup.policy import RemovalOptions
-from worktree_tools.cleanup.results import KeepReason, SkippedWorktree
+from worktree_tools.cleanup.policy import KeepReason, RemovalOptions, SkippedWorktree
 from worktree_tools.cli.console import ConsoleReporter, print_message
 from worktree_tools.cli.output import (
     CommandOutput,

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from worktree_tools.cleanup.results import KeepReason
+from worktree_tools.cleanup.policy import KeepReason
 from worktree_tools.cli.output import JsonObject
 from worktree_tools.cli.table import Cell, Column, TableRow, format_tab_separated, format_table
 from worktree_tools.cli.views.parallel import serialize_pull_request

@@ -1,6 +1,6 @@
 """The JSON form of removal results."""
 
-from worktree_tools.cleanup.results import RemovalReport, RemovedWorktree, SkippedWorktree
+from worktree_tools.cleanup.policy import RemovalReport, RemovedWorktree, SkippedWorktree
 from worktree_tools.cli.output import JsonObject
 
 
