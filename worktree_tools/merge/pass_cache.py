@@ -15,6 +15,7 @@ from worktree_tools.git.diff import diff_trees
 from worktree_tools.git.runner import Git
 from worktree_tools.hashing import hash_values
 from worktree_tools.merge.results import CHECK_FAILURE_CODEC, CheckFailure
+from worktree_tools.provision.databases import restore_source_names
 from worktree_tools.provision.environment import build_caller_environment
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.cache import ResultCache
@@ -194,7 +195,8 @@ def _has_matching_path(check: Check, paths: Sequence[PurePosixPath]) -> bool:
 
 def _read_relevant_environment(snapshot: RepositorySnapshot) -> dict[str, str]:
     """Return the relevant variables, sorted, with paths into any worktree made relative to it."""
-    caller_environment = build_caller_environment()
+    # A check gets a fresh copy of the original, whichever worktree's database the caller names.
+    caller_environment = restore_source_names(snapshot, build_caller_environment())
     environment = {
         name: value
         for name, value in sorted(caller_environment.items())
