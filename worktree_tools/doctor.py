@@ -24,12 +24,14 @@ from worktree_tools.merge.gate import has_merge_checks
 from worktree_tools.process.caller import format_approval_remedy
 from worktree_tools.process.spawning import format_wtt_command, quote_shell_word
 from worktree_tools.proposals.config_file import can_clone_into_worktrees, list_linkable_projects
+from worktree_tools.provision.database_retention import CopyState, list_databases
 from worktree_tools.provision.files.copy_plan import describe_uncopied_paths
 from worktree_tools.provision.prebuilt.spare_policy import measure_spares
 from worktree_tools.provision.readiness import find_readiness_problems
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.logs import BACKGROUND_WORK_SOURCE, diagnose_exception, read_failures
 from worktree_tools.storage.paths import PROJECT_CONFIG_NAME, WorktreePaths
+from worktree_tools.trash.entry import load_entries
 from worktree_tools.trash.retention import measure_trash_size
 
 _MAX_FAILURE_COUNT = 5
@@ -143,7 +145,7 @@ def _diagnose_agents(snapshot: RepositorySnapshot) -> Iterator[Diagnostic]:
             yield Diagnostic(Severity.OK, f"Hooks are installed for {', '.join(agent_names)}.")
 
 
-def _diagnose_database(snapshot: RepositorySnapshot) -> Iterator[Diagnostic]:
+def _diagnose_state(snapshot: RepositorySnapshot) -> Iterator[Diagnostic]:
     with snapshot.database.begin_transaction():
         result = snapshot.database.execute("PRAGMA quick_check(1)")[0][0]
     if result == "ok":
@@ -151,6 +153,13 @@ def _diagnose_database(snapshot: RepositorySnapshot) -> Iterator[Diagnostic]:
     else:
         message = f"{snapshot.paths.database} is damaged: {result}"
         yield Diagnostic(Severity.FAULT, message, "Delete it.")
+
+
+def _diagnose_databases(snapshot: RepositorySnapshot) -> Iterator[Diagnostic]:
+    removal_times = {entry.git_directory: entry.removal_time for entry in load_entries(snapshot)}
+    for status in list_databases(snapshot, removal_times):
+        is_normal = status.state is not CopyState.ORPHAN and not status.problem
+        yield Diagnostic(Severity.OK if is_normal else Severity.NOTE, status.describe())
 
 
 def _diagnose_worktrees(snapshot: RepositorySnapshot) -> Iterator[Diagnostic]:
@@ -239,7 +248,8 @@ _TOPICS: dict[str, Callable[[RepositorySnapshot], Iterator[Diagnostic]]] = {
     "hooks": _diagnose_hooks,
     "checks": _diagnose_checks,
     "agents": _diagnose_agents,
-    "state": _diagnose_database,
+    "state": _diagnose_state,
+    "databases": _diagnose_databases,
     "worktrees": _diagnose_worktrees,
     "ignored": _diagnose_ignored_paths,
     "cloning": _diagnose_cloning,

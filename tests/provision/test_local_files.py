@@ -150,3 +150,9 @@ def test_default_copy_has_development_settings_and_names_every_other_path(repo):
     named_paths = message.split(": ")[1].partition(". If")[0].split(", ")
     assert set(named_paths) == {*env_files, *others, "data/"}
     assert ".worktreeinclude" in message
+
+
+def test_included_file_is_copied_although_the_branch_lacks_its_directory(repo):
+    repo.commit({".gitignore": "*.local.json\n", ".worktreeinclude": "a.local.json\n"})
+    repo.write_files({"settings/a.local.json": "{}"})
+    assert (repo.create_worktree("fix") / "settings/a.local.json").exists()

@@ -99,7 +99,9 @@ def build_copy_plan(
     by_path: dict[str, CopyPlanEntry] = {}
     for entry in entries:
         for part in _split_around_worktrees(snapshot, entry):
-            by_path.setdefault(part.path, part)
+            first = by_path.setdefault(part.path, part)
+            if part.required_directory == ".":  # A path that the user has named is always copied.
+                by_path[part.path] = first._replace(required_directory=".")
     return [e for e in by_path.values() if by_path.keys().isdisjoint(list_parent_paths(e.path))]
 
 
