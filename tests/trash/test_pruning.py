@@ -83,7 +83,7 @@ def test_git_log_shows_no_commit_for_entry_that_branches_contain(any_git, repo):
     repo.run_wtt("restore", "open")
     unmerged.run_git("fsck", "--no-dangling")
     repo.run_wtt("trash", "--empty")
-    assert repo.run_git("for-each-ref", "refs/worktree-tools/trash") == ""
+    assert repo.run_git("for-each-ref", "refs/worktree-tools-*") == ""
 
 
 def test_restore_keeps_relative_worktree_links(new_git, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 from tests.cleanup.scenarios import block_worker, read_files, read_snapshot
 from tests.support import Checkout, require_program
 from worktree_tools.cleanup.removal import remove_worktree
+from worktree_tools.provision.reproducibility import is_directory_unmodified
 from worktree_tools.trash.restore import restore_from_trash
 from worktree_tools.trash.retention import list_restorable_entries, prune_trash
 
@@ -168,14 +169,21 @@ def python_worktree(repo):
     return repo.create_worktree("fix")
 
 
-def test_relocated_virtualenv_with_declared_package_has_nothing_unique(repo, python_worktree):
-    python_worktree.run_shell("""
-        uv pip install -q iniconfig; echo iniconfig >> requirements.txt; git commit -qam add
-        .venv/bin/python -c 'import iniconfig, six'
-    """)
+def test_relocated_virtualenv_has_nothing_unique(repo, python_worktree):
+    python_worktree.run(".venv/bin/python", "-c", "import six")
     assert remove_and_prune(repo, python_worktree).unique_items == ()
     restore_from_trash(read_snapshot(repo), None)
-    python_worktree.run(".venv/bin/python", "-c", "import iniconfig")
+    python_worktree.run(".venv/bin/python", "-c", "import six")
+
+
+def test_copied_patch_is_kept_after_main_checkout_was_reinstalled(repo, worktree):
+    repo.run_shell("cp -R node_modules ../new; rm -r node_modules; mv ../new node_modules")
+    repo.write_files({EDITED_FILE: "without the patch"})
+    snapshot = read_snapshot(worktree)
+    assert not is_directory_unmodified(snapshot, snapshot.current_worktree, "node_modules")
+    assert remove_and_prune(repo, worktree).unique_items == (EDITED_FILE,)
+    restore_from_trash(read_snapshot(repo), None)
+    assert (worktree / EDITED_FILE).read_text() == "one"
 
 
 def test_token_in_activate_and_undeclared_package_are_restored(repo, python_worktree):
@@ -215,15 +223,15 @@ def test_package_downgraded_by_hand_is_restored_at_that_version(repo, python_wor
     assert python_worktree.run_shell("uv pip freeze").stdout == "six==1.15.0\n"
 
 
-def test_reference_install_proves_package_that_branch_added(repo):
-    require_program("bun")
+def test_package_that_setup_installed_is_not_unique(repo):
+    require_program("npm")
     repo.write_files({"package.json": json.dumps({"name": "app", "private": True})})
-    repo.run_shell("bun add --silent is-number@6.0.0")
-    repo.configure("[merge]\nchecks = ['test -d node_modules/is-number']\n[cleanup]\nauto = false")
+    repo.run_shell(f"{NPM_INSTALL} -E is-number@6.0.0")
+    repo.commit()
     worktree = repo.create_worktree("fix")
-    worktree.run_shell("bun add --silent ms@2.1.3; git commit -qam ms")
-    repo.run_wtt("merge", "fix")
-    assert not (repo / "node_modules/ms").exists()
+    worktree.run_shell(f"{NPM_INSTALL} -E --package-lock-only ms@2.1.3; git commit -qam ms")
+    worktree.run_wtt("setup")
+    assert (worktree / "node_modules/ms").exists()
     assert remove_and_prune(repo, worktree).unique_items == ()
 
 

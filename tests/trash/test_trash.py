@@ -68,7 +68,7 @@ def test_ignored_files_are_reported_kept_and_restored(any_git, project):
     )
     assert read_files(worktree) == before
     assert project.run_json("trash")["entries"] == []
-    assert project.run_git("for-each-ref", "refs/worktree-tools") == ""
+    assert project.run_git("for-each-ref", "refs/worktree-tools-*") == ""
 
 
 @pytest.mark.parametrize("removal", [["clean"], ["remove", "fix"]])
@@ -195,7 +195,7 @@ def test_only_entries_without_unique_items_expire(project, monkeypatch):
         "late": ["README"],
     }
     assert not entries["a"].storage_directory.exists()
-    assert len(project.run_git("for-each-ref", "refs/worktree-tools").splitlines()) == 3
+    assert len(project.run_git("for-each-ref", "refs/worktree-tools-*").splitlines()) == 3
     project.run_wtt("restore", "dep")
     assert (worktrees["dep"] / "node_modules/left/index.js").read_text() == "patched by hand"
 
@@ -217,7 +217,7 @@ def test_empty_deletes_files_and_refs(project):
     assert "local/" in project.run_wtt("trash").stdout
     assert project.run_wtt("trash", "--empty").stdout == "Deleted fix permanently.\n"
     assert os.listdir(read_snapshot(project).root_paths.trash_directory) == []
-    assert project.run_git("for-each-ref", "refs/worktree-tools") == ""
+    assert project.run_git("for-each-ref", "refs/worktree-tools-*") == ""
     assert project.run_json("restore", status=1)["error"]["code"] == "not-in-trash"
 
 

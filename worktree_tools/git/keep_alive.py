@@ -28,7 +28,7 @@ _MAX_REF_COUNT = 10
 
 class UsedObjects(NamedTuple):
     commits: Sequence[str]  # Every commit in use is reachable from these. HEAD is the first.
-    content_ids: Sequence[str]  # Trees and blobs.
+    content_ids: Sequence[str]  # Trees, blobs and autostashes.
 
 
 def find_keep_alive_commits(git: Git, extra_ids: Iterable[str], *, is_clean: bool) -> UsedObjects:
@@ -37,16 +37,19 @@ def find_keep_alive_commits(git: Git, extra_ids: Iterable[str], *, is_clean: boo
     The commits are existing ones where possible, so that `git log --all` shows nothing new.
     `is_clean` states that the index equals HEAD and that no operation is in progress.
     """
-    names = [*_PSEUDO_REFS, "BISECT_HEAD", "MERGE_AUTOSTASH", *extra_ids]
+    names = [*_PSEUDO_REFS, "BISECT_HEAD", *extra_ids]
     names += _list_index_objects(git, is_clean)
     names += [*(entry.new_id, entry.old_id or "") for entry in read_head_reflog(git)]
     for path in filter(Path.is_file, (*git.git_directory.glob(g) for g in _STATE_FILE_GLOBS)):
         names += re.findall(_OBJECT_ID_PATTERN, os.fsdecode(path.read_bytes()))
+    stash_ids = []
     if not is_clean:  # `git add -N` stages the empty blob, which no tree contains.
-        names += ["AUTO_MERGE", *EMPTY_BLOB_IDS]
+        names += ["AUTO_MERGE", "MERGE_AUTOSTASH", *EMPTY_BLOB_IDS]
+        stashes = [p.read_text().strip() for p in git.git_directory.glob("rebase-*/autostash")]
+        stash_ids = [row[0] for row in _describe_objects(git, ["MERGE_AUTOSTASH", *stashes])]
     objects = _describe_objects(git, (f"{name}^{{}}" for name in names if not is_null_id(name)))
-    commits = [object_id for object_id, kind, _ in objects if kind == "commit"]
-    content_ids = [object_id for object_id, kind, _ in objects if kind != "commit"]
+    commits = [oid for oid, kind, _ in objects if kind == "commit" and oid not in stash_ids]
+    content_ids = [*stash_ids, *(oid for oid, kind, _ in objects if kind != "commit")]
     tips = _select_tips(git, commits) if len(commits) > 1 else commits
     if len(tips) > _MAX_REF_COUNT:
         tips = [tips[0], _join_commits(git, tips)]
@@ -56,7 +59,7 @@ def find_keep_alive_commits(git: Git, extra_ids: Iterable[str], *, is_clean: boo
 def protect_objects(git: Git, name: str, objects: UsedObjects, directory: Path) -> None:
     """Create refs that start with `name`, and a pack in `directory` of what they do not reach."""
     if objects.content_ids:
-        exclusions = [f"^{commit}^{{tree}}" for commit in objects.commits[:1]]
+        exclusions = [*(f"^{commit}", f"^{commit}^{{tree}}") for commit in objects.commits]
         save_pack(git, [*objects.content_ids, *exclusions], directory / PACK_NAME)
     commits = enumerate(objects.commits)
     update_refs(git, [f"update {REF_PREFIX}{name}-{index} {commit}" for index, commit in commits])
