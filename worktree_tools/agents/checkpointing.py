@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 
-from worktree_tools.agents.sessions import SessionScope
 from worktree_tools.errors import WttError, convert_exception
 from worktree_tools.fs import path_exists
 from worktree_tools.git.gitfile import get_common_directory
@@ -13,15 +12,6 @@ from worktree_tools.storage.paths import RepositoryPaths
 lazy from worktree_tools.provision.worker_control import request_worker_run
 lazy from worktree_tools.repository import Repository
 lazy from worktree_tools.storage.logs import log_failure
-
-
-def checkpoint_scope(scope: SessionScope, command: str) -> None:
-    """Checkpoint a checkout before `command`. A failure is logged, and does not block it."""
-    if scope.git_directory:
-        try:
-            create_checkpoint(scope.git, command)
-        except (WttError, OSError) as error:
-            log_failure(scope.store.database.paths, "a checkpoint", error)
 
 
 def start_command(git: Git, command: str, session_id: str) -> str | None:

@@ -77,7 +77,11 @@ def restore_checkpoint(
 ) -> UndoResult:
     """Restore `checkpoint_id`, or else finish an interrupted undo or reverse a command."""
     git, store = worktree.git, open_store(worktree.git)
-    with fs.acquire_lock(store.lock_path), _open_staging_directory(git, store) as staging_directory:
+    with (
+        fs.acquire_lock(snapshot.paths.get_lock(Lock.TARGET_UPDATE)),  # No merge lands meanwhile.
+        fs.acquire_lock(store.lock_path),
+        _open_staging_directory(git, store) as staging_directory,
+    ):
         present = capture_work_state(git, store)
         plan = plan_undo(git, store, present, checkpoint_id, is_recreated)
         if plan is None:

@@ -30,6 +30,8 @@ MAX_AGE_DAYS = 14
 MAX_STORE_BYTES = 5 * 10**8  # For all worktrees together.
 MAX_CHECKPOINT_BYTES = 10**8
 _DAY_SECONDS = 86400
+_GROWTH_UNIT_BYTES = 10**4
+_MARKER_NAME = "migrated"  # Its mtime is the time of the last expiry.
 _REF_PREFIX = f"{keep_alive.REF_PREFIX}checkpoint-"
 
 
@@ -138,7 +140,7 @@ class CheckpointStore:
 
     def add_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
         """Store `checkpoint`, under the next id if its own is 0, and protect its git objects."""
-        self._save_staged_blobs(checkpoint.state)
+        self.save_staged_blobs(checkpoint.state)
         latest, prefix = next(self.iterate_checkpoints(), None), _get_ref_prefix(checkpoint.time)
         commits = {checkpoint.state.head.commit, *checkpoint.state.branch_tips.values()}
         if latest and _get_ref_prefix(latest.time) == prefix:
@@ -184,7 +186,7 @@ class CheckpointStore:
         digest = hashlib.sha256(" ".join(object_ids).encode()).hexdigest()
         return self.directory / "content" / f"{digest}.pack"
 
-    def _save_staged_blobs(self, state: WorkState) -> None:
+    def save_staged_blobs(self, state: WorkState) -> None:
         if fs.path_exists(path := self.get_pack_path(state)):
             path.touch()
         elif object_ids := {entry.object_id for entry in state.staged_entries}:
@@ -197,9 +199,9 @@ class CheckpointStore:
         self._add_growth(len(data))
 
     def _add_growth(self, size_bytes: int) -> None:
-        """Count what was written since the last expiry: one byte of a file for each 10 kB."""
+        """Count what was written since the last expiry, by appending, which needs no lock."""
         with (self.directory.parent / "growth").open("ab") as file:
-            file.write(bytes(size_bytes // 10**4))
+            file.write(bytes(size_bytes // _GROWTH_UNIT_BYTES))
 
     def _list_ids(self) -> list[int]:
         stems = (name.removesuffix(".json") for name in fs.list_directory(self.directory))
@@ -231,15 +233,19 @@ def list_stores(common_directory: Path) -> list[CheckpointStore]:
 
 
 def is_expiry_due(common_directory: Path) -> bool:
-    """Return whether the stores have grown by a tenth of their budget since the last expiry."""
-    status = fs.stat_if_exists(RepositoryPaths(common_directory).snapshot_directory / "growth")
-    return status is not None and status.st_size * 10**4 > MAX_STORE_BYTES // 10
+    """Return whether the last expiry was a day, or a tenth of the budget, ago."""
+    root = RepositoryPaths(common_directory).snapshot_directory
+    growth, marker = fs.stat_if_exists(root / "growth"), fs.stat_if_exists(root / _MARKER_NAME)
+    has_grown = growth is not None and growth.st_size * _GROWTH_UNIT_BYTES > MAX_STORE_BYTES // 10
+    return has_grown or (marker is not None and time.time() - marker.st_mtime > _DAY_SECONDS)
 
 
 def expire_checkpoints(common_directory: Path) -> None:
     """Delete what is too old, and then the largest and oldest files that exceed the budget."""
     migrate_stores(common_directory)
-    (RepositoryPaths(common_directory).snapshot_directory / "growth").unlink(missing_ok=True)
+    root = RepositoryPaths(common_directory).snapshot_directory
+    (root / "growth").unlink(missing_ok=True)
+    (root / _MARKER_NAME).touch()
     stores, files = list_stores(common_directory), []
     for store in stores:
         for directory, _, names in os.walk(store.directory):
@@ -264,7 +270,7 @@ def expire_checkpoints(common_directory: Path) -> None:
 def migrate_stores(common_directory: Path) -> None:
     """Move format 1 checkpoints out of the git directories, and replace the refs of that format."""
     paths, git = RepositoryPaths(common_directory), Git(common_directory)
-    if fs.path_exists(marker := paths.snapshot_directory / "migrated"):
+    if fs.path_exists(marker := paths.snapshot_directory / _MARKER_NAME):
         return
     paths.snapshot_directory.mkdir(0o700, exist_ok=True)
     with fs.acquire_lock(paths.snapshot_directory / "migration-lock"):
@@ -280,7 +286,7 @@ def migrate_stores(common_directory: Path) -> None:
                 old_directory.rename(_create_store(common_directory, git_directory).directory)
         for store in list_stores(common_directory):
             for checkpoint in store.iterate_checkpoints():
-                store._save_staged_blobs(checkpoint.state)
+                store.save_staged_blobs(checkpoint.state)
         keep_alive.migrate_refs(git, paths.trash_index)
         marker.touch()
 

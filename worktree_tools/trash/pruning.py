@@ -25,7 +25,6 @@ from worktree_tools.relative_paths import list_parent_paths
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.journal import EventKind, record_event
 from worktree_tools.storage.paths import Lock, WorktreePaths
-from worktree_tools.trash.deletion import purge_entry
 from worktree_tools.trash.entry import (
     EntryPhase,
     TrashEntry,
@@ -36,6 +35,7 @@ from worktree_tools.trash.entry import (
     save_entry,
 )
 from worktree_tools.trash.tracked_files import RestorableFile, record_pruned_files, scan_entry_files
+from worktree_tools.trash.transaction import purge_entry
 
 _DELETIONS_PER_STEP = 200
 _MAX_LISTED_ITEM_COUNT = 20

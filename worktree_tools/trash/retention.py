@@ -16,9 +16,8 @@ from worktree_tools.trash.entry import (
     load_entry,
     measure_entry_size,
 )
-lazy from worktree_tools.trash.deletion import purge_entry
 lazy from worktree_tools.trash.pruning import prune_entry
-lazy from worktree_tools.trash.transaction import recover_entries
+lazy from worktree_tools.trash.transaction import purge_entry, recover_entries
 
 
 def list_restorable_entries(snapshot: RepositorySnapshot) -> list[TrashEntry]:

@@ -1,4 +1,4 @@
-"""Moves a worktree into and out of the trash. Callers hold `Lock.WORKTREES`.
+"""Moves a worktree into and out of the trash, under `Lock.WORKTREES`, and deletes entries.
 
 The rename of the worktree's directory commits a move. `recover_move` completes or rolls back the
 other steps from what is on disk, so the process may be killed at any point. Meanwhile git's own
@@ -8,11 +8,13 @@ lock on the worktree stops `git worktree prune` from deleting its index.
 import errno
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from worktree_tools.errors import ErrorCode, WttError
+from worktree_tools.filetree.pool import ProgressCallback
+from worktree_tools.filetree.removal import remove_tree
 from worktree_tools.fs import (
     acquire_lock,
     create_ignored_directory,
@@ -26,8 +28,24 @@ from worktree_tools.git.runner import Git
 from worktree_tools.git.submodules import link_submodule
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.repository import RepositorySnapshot
-from worktree_tools.storage.paths import TRASH_DELETED_ENTRY_NAME, TRASH_ENTRY_NAME, Lock, RootPaths
-from worktree_tools.trash.entry import EntryPhase, TrashEntry, load_entries, save_entry
+from worktree_tools.snapshots.store import find_store
+from worktree_tools.storage.paths import (
+    TRASH_DELETED_ENTRY_NAME,
+    TRASH_ENTRY_NAME,
+    Lock,
+    RootPaths,
+    WorktreePaths,
+)
+from worktree_tools.trash.entry import (
+    EntryPhase,
+    TrashEntry,
+    load_entries,
+    load_entry,
+    mark_entry_deleted,
+    save_entry,
+)
+lazy from worktree_tools.provision.database_retention import release_databases
+lazy from worktree_tools.provision.prebuilt.spares import recycle_directory
 
 _RECORD_NAMES = (TRASH_ENTRY_NAME, TRASH_DELETED_ENTRY_NAME)
 
@@ -142,11 +160,49 @@ def recover_move(entry: TrashEntry) -> TrashEntry:
         lock_file.unlink()
     if not path_exists(entry.git_directory):
         entry = save_entry(entry._replace(phase=EntryPhase.DELETING, pending_directories=()))
-        delete_entry_records(entry)
+        _delete_entry_records(entry)
     return entry
 
 
-def delete_entry_records(entry: TrashEntry) -> None:
+def delete_entries(snapshot: RepositorySnapshot, entry_ids: Iterable[str]) -> list[TrashEntry]:
+    """Delete these entries and any whose deletion was interrupted, and return the former.
+
+    Of an entry on an unmounted disk, only the record is deleted.
+    """
+    entry_ids = set(entry_ids)
+    with acquire_lock(snapshot.paths.get_lock(Lock.WORKTREES)):
+        entries = recover_entries(snapshot)
+        deleted = [e for e in entries if e.phase is EntryPhase.TRASHED and e.id in entry_ids]
+        for entry in (*deleted, *(e for e in entries if e.phase is EntryPhase.DELETING)):
+            mark_entry_deleted(entry)
+    for entry in entries:
+        purge_entry(snapshot, entry.id, None)
+    return deleted
+
+
+def purge_entry(
+    snapshot: RepositorySnapshot, entry_id: str, on_progress: ProgressCallback | None
+) -> None:
+    """Delete the entry if its phase is `DELETING`. Its pending directories may become spares."""
+    with acquire_lock(snapshot.paths.get_lock(Lock.PURGE)):
+        entry = load_entry(snapshot, entry_id)
+        if entry is None or entry.phase is not EntryPhase.DELETING:
+            return
+        try:
+            release_databases(snapshot, entry.git_directory, entry.files_directory)
+            for path in entry.pending_directories:
+                if is_directory(entry.files_directory / path, follow_symlinks=False):
+                    manifest = WorktreePaths(entry.git_directory).get_manifest(path)
+                    recycle_directory(snapshot, path, entry.files_directory / path, manifest)
+        finally:
+            remove_tree(entry.files_directory, on_progress)
+            if store := find_store(snapshot.common_directory, entry.git_directory):
+                remove_tree(store.directory)
+            remove_tree(entry.git_directory)
+            _delete_entry_records(entry)
+
+
+def _delete_entry_records(entry: TrashEntry) -> None:
     """Delete the refs and the records of an entry whose files and git directory are gone."""
     delete_keep_alive_refs(Git(entry.common_directory), entry.ref_name)
     _remove_record_directory(entry.storage_directory)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from worktree_tools.agents.checkpointing import checkpoint_scope
+from worktree_tools.agents.checkpointing import start_command
 from worktree_tools.agents.notes import (
     attribute_task_changes,
     collect_notes,
@@ -63,8 +63,10 @@ def run_task_command(
         try:
             if not session.is_read_only:
                 previous_holder_id = _wait_for_lease(scope, session.id, progress)
-            if not session.is_read_only and command.needs_checkpoint:
-                checkpoint_scope(scope, f"wtt run: {session.title}")
+            if not session.is_read_only and command.needs_checkpoint and scope.git_directory:
+                warning = start_command(scope.git, f"wtt run: {session.title}", session.id)
+                if warning:
+                    progress.report_message(warning)
             if store.load_baseline(session.id) is None:
                 collect_notes(session, scope)
             write_start_time = None if session.is_read_only else time.time()

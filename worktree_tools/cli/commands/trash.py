@@ -26,7 +26,7 @@ from worktree_tools.trash.entry import (
     measure_entry_size,
 )
 from worktree_tools.trash.retention import list_restorable_entries
-lazy from worktree_tools.trash.deletion import delete_entries
+lazy from worktree_tools.trash.transaction import delete_entries
 
 _COLUMNS = (
     Column("NAME", min_width=12),
