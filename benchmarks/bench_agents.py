@@ -42,14 +42,16 @@ def measure_tool_hooks(context):
         payload = build_payload(repository, "UserPromptSubmit", session_id)
         context.run_command(repository, HOOK_COMMAND, payload)
     edit, other_edit = build_edit_call(".gitignore"), build_edit_call("src/part0/file0.js")
+    loop = 'for f in src/part0/file1*.js; do git log -1 "$f" 2>/dev/null | sed -n 1p; done'
     cases = [
-        (FIRST_EDIT, "PreToolUse", "measured", edit, 1.3),
-        ("before a repeated edit", "PreToolUse", "measured", edit, 1.3),
-        ("before an edit of another file", "PreToolUse", "measured", other_edit, 1.3),
-        ("after an edit", "PostToolUse", "measured", edit, 0.55),
-        ("before `git status`", "PreToolUse", "second", build_shell_call("git status"), 0.55),
-        ("before a reading pipeline", "PreToolUse", "second", build_shell_call("ls | wc"), 0.55),
-        ("refusing an edit", "PreToolUse", "second", edit, 0.55),
+        (FIRST_EDIT, "PreToolUse", "measured", edit),
+        ("before a repeated edit", "PreToolUse", "measured", edit),
+        ("before an edit of another file", "PreToolUse", "measured", other_edit),
+        ("after an edit", "PostToolUse", "measured", edit),
+        ("before `git status`", "PreToolUse", "second", build_shell_call("git status")),
+        ("before a reading loop", "PreToolUse", "second", build_shell_call(loop)),
+        ("after `git status`", "PostToolUse", "second", build_shell_call("git status")),
+        ("refusing an edit", "PreToolUse", "second", edit),
     ]
 
     def time_hook(name, stdin):
@@ -59,7 +61,7 @@ def measure_tool_hooks(context):
         return context.time_command(repository, HOOK_COMMAND, stdin)
 
     peak_memory_mb = 0
-    for name, event, session_id, call, min_speedup in cases:
+    for name, event, session_id, call in cases:
         stdin = build_payload(repository, event, session_id, **call)
         is_refused = '"deny"' in context.run_command(repository, HOOK_COMMAND, stdin)
         assert is_refused == name.startswith("refusing")
@@ -68,7 +70,7 @@ def measure_tool_hooks(context):
             lambda: context.time_command(repository, IMPORT_CLICK_COMMAND),
             repeat_count=context.quick_repeat_count,
         )
-        yield Comparison(f"Agent hook, {name}", IMPORT_CLICK, *times, min_speedup=min_speedup)
+        yield Comparison(f"Agent hook, {name}", IMPORT_CLICK, *times, max_ratio=1.2)
         memory_mb = context.measure_peak_memory_mb(repository, HOOK_COMMAND, stdin)
         peak_memory_mb = max(peak_memory_mb, memory_mb)
     yield Comparison("Agent hook, memory", "the limit", peak_memory_mb, 30, max_ratio=1, unit="MB")

@@ -197,6 +197,7 @@ def _refuse_once(
     key = ascii(
         (kind, caller.conversation_id, caller.subagent_id, call.command, call.paths, call.directory)
     )
+    # This directory exists already. A full disk has no block for a new one.
     marker = get_user_state_paths().state_directory / "locks" / f"{hash_path(key)}.refusal"
     with suppress(OSError):
         marker.parent.mkdir(parents=True, exist_ok=True)
@@ -238,6 +239,9 @@ def _record_checkpoints(
             p for p, _ in targets if changes.record_unsaved_content(scope, session_id, p)
         ]:
             descriptions[scope] = f"edit {paths[0].relative_to(scope.directory)}"
+        # `wtt undo` finds a removed worktree through the checkpoint of the caller's own.
+        if context.caller_scope and (scope.directory, Access.REMOVES) in targets:
+            descriptions[context.caller_scope] = descriptions[scope]
     if reason := _start_checkpoints(context.caller, call, session_id, descriptions):
         return reason
     for scope in descriptions:

@@ -86,7 +86,7 @@ _CODE_VARIABLES = (
 # These change what all checkouts share, and no checkout's files, index or HEAD.
 _GIT_SHARED_STATE_COMMANDS = ("branch", "config", "fetch", "push", "remote", "tag", "worktree")
 _GIT_VALUE_OPTIONS = ("-C", "-c", "--git-dir", "--work-tree", "--config-env", "--namespace")
-_EMBEDDED_PATH = r"""['"]((?:\.\.)?/[^'"\n]++)(?=['"])|(?<![^\s'"])(/[^\s'";]++)"""
+_QUOTED_PATH = r"""['"]((?:\.\.)?/[^'"\n]++)(?=['"])"""
 # Programs that run their operands as a command, with their options that take a value.
 _WRAPPERS = frozendict(
     **dict.fromkeys(("builtin", "command", "nohup", "time"), ()),
@@ -121,6 +121,7 @@ class SimpleCommand(NamedTuple):
     variables: frozendict[str, str] = frozendict()  # Those that the command line has assigned.
     output_paths: tuple[str, ...] = ()
     stdin: str = UNKNOWN  # A here-document, or one predicted line from a pipe.
+    assigned_values: tuple[str, ...] = ()  # Of the variables that are set for this command alone.
 
     @property
     def program(self) -> str:
@@ -262,9 +263,7 @@ def predict_outputs(command: SimpleCommand) -> list[str]:
                 paths = find_plain_work_tree(directory) or read_repository_paths(directory)
                 return [str(paths[{"--git-common-dir": 0, "--git-dir": 1}.get(option, -1)])]
             case ("git", "worktree", "list", *_):
-                return [
-                    str(tree.path) for tree in read_repository_snapshot(directory).user_worktrees
-                ]
+                return _list_worktree_paths(directory)
             case ("wtt", "path", name) if UNKNOWN not in name:
                 return [str(read_repository_snapshot(directory).resolve_worktree(name).path)]
             case ("find" | "ls" | "fd" | "grep" | "rg", *words):
@@ -375,9 +374,10 @@ def list_targets(command: SimpleCommand) -> list[Target]:
 def _list_named_paths(command: SimpleCommand) -> list[str]:
     """Return each argument, and the paths in `--to=PATH`, `-oPATH`, `PATH:/app` or inline code."""
     args = command.words[2 if command.program in ("source", ".") else 1 :]
+    args += command.assigned_values
     names = [*args, *(part for arg in args for part in re.split(r"^-\w(?=[./])|[=:,]", arg))]
     for text in (*args, command.stdin):
-        names += ["".join(groups) for groups in re.findall(_EMBEDDED_PATH, text)]
+        names += re.findall(_QUOTED_PATH, text)
     # A relative name that does not exist is in the working directory, or is no path at all.
     return [
         name
@@ -401,7 +401,7 @@ def _list_destinations(command: SimpleCommand) -> list[str]:
 def _list_git_targets(git: GitInvocation) -> list[Target]:
     operands = list_operands(git.args)
     if git.subcommand == "worktree" and operands[:1] in (["remove"], ["move"]):
-        return _resolve_worktree_names(git.directory, operands[1:2])
+        return _resolve_worktree_names(git.directory, operands[1:2], Access.REMOVES)
     is_rename = git.subcommand == "branch" and not {"-m", "-M", "--move"}.isdisjoint(git.args)
     if git.subcommand in _GIT_SHARED_STATE_COMMANDS and not is_rename:
         return []
@@ -411,6 +411,10 @@ def _list_git_targets(git: GitInvocation) -> list[Target]:
         git.subcommand == "checkout" and "--" in git.args
     ):
         targets += _resolve_targets(git.directory, operands, Access.WRITES)
+    flags = "".join(arg for arg in git.args if arg.startswith("-"))
+    if git.subcommand == "clean" and flags.count("f") > 1:  # It also deletes nested worktrees.
+        paths = map(Path, _list_worktree_paths(git.directory))
+        targets += [Target(path, Access.REMOVES) for path in paths if git.directory in path.parents]
     return targets + [Target(_find_work_tree(path), Access.WRITES) for path in git.repository_paths]
 
 
@@ -437,11 +441,19 @@ def _list_wtt_targets(directory: Path, args: Sequence[str]) -> list[Target]:
         return []
     names = [] if subcommand == "apply" else list_operands(own_args)
     if "--all" in own_args:
-        names = predict_outputs(SimpleCommand(directory, ("git", "worktree", "list")))
+        names = _list_worktree_paths(directory)
     return _resolve_worktree_names(directory, names) or [Target(directory, Access.WRITES)]
 
 
-def _resolve_worktree_names(directory: Path, names: Sequence[str]) -> list[Target]:
+def _list_worktree_paths(directory: Path) -> list[str]:
+    with suppress(WttError, OSError):
+        return [str(tree.path) for tree in read_repository_snapshot(directory).user_worktrees]
+    return []
+
+
+def _resolve_worktree_names(
+    directory: Path, names: Sequence[str], access: Access = Access.WRITES
+) -> list[Target]:
     worktrees = []
     with suppress(WttError, OSError):
         if known_names := {name.rstrip(UNKNOWN) for name in names if UNKNOWN not in name[:-1]}:
@@ -449,7 +461,7 @@ def _resolve_worktree_names(directory: Path, names: Sequence[str]) -> list[Targe
             worktrees = [
                 find_worktree(str(directory / n)) or find_worktree(n) for n in known_names if n
             ]
-    return [Target(worktree.path, Access.WRITES) for worktree in worktrees if worktree]
+    return [Target(worktree.path, access) for worktree in worktrees if worktree]
 
 
 def _resolve_targets(directory: Path, operands: Sequence[str], access: Access) -> list[Target]:

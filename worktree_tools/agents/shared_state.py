@@ -15,7 +15,12 @@ from worktree_tools.agents.programs import (
     parse_wtt_args,
 )
 from worktree_tools.agents.sessions import SessionScope, find_scope
-from worktree_tools.storage.paths import PRIVATE_DIRECTORY_NAME, RootPaths, get_user_config_path
+from worktree_tools.storage.paths import (
+    PRIVATE_DIRECTORY_NAME,
+    RepositoryPaths,
+    RootPaths,
+    get_user_config_path,
+)
 from worktree_tools.storage.sessions import quote_text
 lazy from worktree_tools.git.config import read_config_value
 lazy from worktree_tools.git.reflog import parse_rename, parse_switch_source, read_head_reflog
@@ -52,7 +57,7 @@ def find_protected_effect(commands: Sequence[SimpleCommand]) -> str | None:
         checkout = snapshot.git_directory
         branch = switched_branches.get(checkout) or read_head_branch(snapshot.current_git)
         if _moves_target(git, snapshot, branch):
-            return f"would move {quote_text(snapshot.target)} without the merge checks"
+            return f"would move {quote_text(snapshot.target)} by hand, bypassing its checks"
         names = list_operands(git.args)
         if git.subcommand in ("checkout", "switch") and names and "--" not in git.args:
             is_new = not {"-b", "-B", "-c", "-C"}.isdisjoint(git.args)
@@ -120,18 +125,18 @@ def _moves_target(git: GitInvocation, snapshot: RepositorySnapshot, branch: str 
             )
         case ("reset", revision):
             return branch == target and "--" not in git.args[:-1] and is_other_work(revision)
-        case ("branch", *names) if re.search(r"(?<!\S)(-\w*[dDMC]|--delete)", options):
-            return any(
-                is_target(name) and name != "HEAD" for name in names[-1 if "-C" in options else 0 :]
-            )
+        case ("branch", *names) if re.search(r"(?<!\S)(-\w*[dDM]|--delete)", options):
+            return target in names and not ("-M" in options and names == [branch])
         case ("branch" | "checkout" | "switch", name, *start):
             has_force = re.search(
-                r"-f|-[BC]" if git.subcommand == "branch" else r"-[BC]|--force-c", options
+                r"-f" if git.subcommand == "branch" else r"-[BC]|--force-c", options
             )
             return bool(has_force) and name == target and is_other_work("".join(start[:1]))
         case ("fetch" | "push", *names):
             is_push = git.subcommand == "push"
             is_forced = is_push and re.search(r"(?<!\S)(-\w*[fd]|--force|--delete)", options)
+            if is_push and "--mirror" in options:
+                return True
             for refspec in names[1:] or (["HEAD"] if is_push else []):
                 source, _, destination = refspec.removeprefix("+").partition(":")
                 if is_target(destination or source) and (is_push or destination):
@@ -162,8 +167,14 @@ def find_protected_path_effect(
             *map(scope.common_directory.joinpath, _GATE_FILES),
         ]
         hook_directories.append(scope.common_directory / "hooks")
-        if removed_directories and (value := read_config_value(scope.git, "core.hooksPath")):
+        may_remove_hooks = removed_paths and scope.directory not in removed_paths
+        if may_remove_hooks and (value := read_config_value(scope.git, "core.hooksPath")):
             hook_directories.append(scope.directory / Path(value).expanduser())
+        if any(
+            p.is_relative_to(RepositoryPaths(scope.common_directory).snapshot_directory)
+            for p in removed_directories
+        ):
+            return "would permanently delete the checkpoints of `wtt undo`"
     gate_prefixes = tuple(f"{path}/" for path in gate_paths)
     hook_prefixes = tuple(f"{path}/" for path in hook_directories)
     log_prefixes = tuple(f"{scope.store.database.paths.log_directory}/" for scope in checkouts)

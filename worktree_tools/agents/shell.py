@@ -75,6 +75,9 @@ class _Pass:
 
 def parse_command_line(text: str, directory: Path) -> list[SimpleCommand]:
     """Return the simple commands in order. The last is empty, and has the shell's final state."""
+    text = re.sub(
+        r"[\ud800-\udc7f\udd00-\udfff]", "?", text
+    )  # JSON allows these, and no path does.
     commands: list[SimpleCommand] = []
     current_pass, pass_count = _Pass(0, 0), 1
     while current_pass.index < min(pass_count, _MAX_PASS_COUNT):
@@ -181,7 +184,7 @@ class _Parser:
         if command.output_paths:
             self._pass.commands.append(command._replace(words=(), stdin=UNKNOWN))
         for inner in unwrap_command(command._replace(output_paths=())):
-            self._pass.add_cost(sum(map(len, inner.words)))
+            self._pass.add_cost(sum(map(len, inner.words)) + 10 * len(inner.variables))
             match inner.words:
                 case ("for", name, _, *values):
                     shell.variables |= {name: self._pass.select_alternative(values)}
@@ -199,7 +202,9 @@ class _Parser:
                     )
                     output = _Parser(script, child, self._pass).parse_list()
                 case _:
-                    self._pass.commands.append(inner)
+                    assignments = sorted(inner.variables.items() - shell.variables.items())
+                    values = [value for name, value in assignments if name != "PATH"]
+                    self._pass.commands.append(inner._replace(assigned_values=tuple(values)))
                     output = self._pass.select_alternative(predict_outputs(inner))
         return output
 
