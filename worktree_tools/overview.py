@@ -23,6 +23,7 @@ from worktree_tools.provision.readiness import find_readiness_problems
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import WorktreePaths
 from worktree_tools.storage.sessions import Session
+lazy from worktree_tools.cleanup.artifacts import WorktreeSize
 
 
 class WorktreeOverview(NamedTuple):
@@ -39,6 +40,7 @@ class WorktreeOverview(NamedTuple):
     is_listening: bool  # Whether a process listens on `port`.
     queue_position: int | None
     sessions: list[Session]
+    size: WorktreeSize | None = None  # Measured only on request.
 
 
 def build_overview(

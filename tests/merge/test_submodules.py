@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from tests.support import Checkout
@@ -42,3 +44,51 @@ def test_undeclared_gitlink_is_checked_as_empty_directory(project, library):
     for name in ("one", "two"):
         project.create_branch(name)
         assert project.merge_for_reasons(name) == [None]
+
+
+class TestObjectsOfTheMainCheckout:
+    @pytest.fixture(autouse=True)
+    def add_nested_submodule(self, any_git, project, library, tmp_path):
+        """`library` has the submodule `deep/inner`, and neither remote can be reached."""
+        inner = Checkout.init(tmp_path / "inner")
+        library.run_git("submodule", "add", "-q", inner, "deep/inner")
+        library.commit()
+        project.run_git("submodule", "update", "--init", "--remote", "--recursive")
+        project.configure_commands("test -e library/deep/inner/README")
+        for remote in (library, inner):
+            remote.path.rename(f"{remote.path}-offline")
+
+    def test_task_and_check_need_no_remote(self, project, library):
+        worktree = project.create_worktree("task")
+        assert (worktree / "library/deep/inner/README").exists()
+        assert worktree.run_git("status", "--porcelain") == ""
+        assert worktree.run_git("-C", "library", "remote", "get-url", "origin") == str(library.path)
+        worktree.commit({"file": ""})
+        assert project.merge_for_reasons("task") == [None]
+        assert not worktree.path.exists()
+
+    def test_copy_has_remote_refs_only_and_outlives_its_source(self, project):
+        project.run_git("-C", "library", "branch", "private")
+        copy = Checkout(project.create_worktree("task") / "library")
+        shutil.rmtree(project / ".git/modules")
+        assert copy.run_git("for-each-ref", "refs/heads") == ""
+        assert copy.run_git("rev-parse", "origin/main") == copy.run_git("rev-parse", "HEAD")
+        copy.run_git("fsck", "--connectivity-only")
+
+    def test_sync_takes_a_new_pin_from_the_main_checkout(self, project):
+        worktree = project.create_worktree("task")
+        Checkout(project / "library").commit({"later": ""})
+        project.commit()
+        project.run_wtt("sync", "task")
+        assert (worktree / "library/later").exists()
+
+    def test_missing_pin_is_a_finding_until_the_remote_can_be_reached(self, project, library):
+        offline_library = Checkout(f"{library.path}-offline")
+        pin = offline_library.commit({"later": ""})
+        project.run_git("update-index", "--cacheinfo", f"160000,{pin},library")
+        project.run_git("commit", "-m", "pin")
+        result = project.run_json("new", "task", status=None)
+        assert (result["ready"], result["findings"][0]["code"]) == (False, "setup-failed")
+        offline_library.path.rename(library.path)
+        assert project.run_json("setup", "task")["ready"]
+        assert (Checkout(result["path"]) / "library/later").exists()

@@ -29,6 +29,7 @@ lazy from worktree_tools.lifecycle import run_post_setup_steps
 lazy from worktree_tools.process.spawning import format_wtt_command
 lazy from worktree_tools.provision.allocation import get_allocation
 lazy from worktree_tools.provision.databases import list_exported_names
+lazy from worktree_tools.provision.findings import FindingCode
 lazy from worktree_tools.provision.metadata import load_setup_record
 lazy from worktree_tools.provision.readiness import find_readiness_problems
 lazy from worktree_tools.provision.setup import set_up_worktree
@@ -170,7 +171,9 @@ def _prepare_worktree(
         worktree = snapshot.current_worktree
         if worktree == snapshot.source:
             return []
-        if load_setup_record(WorktreePaths(worktree.git_directory)) is None:
+        record = load_setup_record(WorktreePaths(worktree.git_directory))
+        # `wtt clean --artifacts` records the freed dependencies as stale.
+        if record is None or any(failure.code is FindingCode.STALE for failure in record.failures):
             if caller.agent == "claude" and is_sandboxed_commit(snapshot, worktree.head):
                 command = format_wtt_command("setup")
                 return [f"This worktree is not set up. `{command}` does that inside the sandbox."]

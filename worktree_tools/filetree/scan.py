@@ -1,6 +1,7 @@
 """Read-only scans of a tree: its size, and its differences from a manifest."""
 
 import os
+from collections.abc import Iterable
 from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
@@ -63,17 +64,19 @@ def find_changed_source_directories(
     return sorted(set(run_job(job, list(range(len(parts))), on_progress)))
 
 
-def measure_tree(path: Path) -> TreeSize:
+def measure_tree(path: Path, excluded_directories: Iterable[Path] = ()) -> TreeSize:
     """Count the entries under `path`, and the disk space that a copy without cloning takes."""
-    sizes = run_job(_MeasureJob(), [str(path)])
+    sizes = run_job(_MeasureJob(frozenset(map(str, excluded_directories))), [str(path)])
     return TreeSize(sum(size.entry_count for size in sizes), sum(size.size_bytes for size in sizes))
 
 
-class _MeasureJob:
+class _MeasureJob(NamedTuple):
+    excluded_paths: frozenset[str]
+
     def visit(self, task: str, pending_tasks: list[str], results: list[TreeSize]) -> int:
         try:
             with os.scandir(task) as iterator:
-                entries = list(iterator)
+                entries = [entry for entry in iterator if entry.path not in self.excluded_paths]
             sizes = [entry.stat(follow_symlinks=False).st_size for entry in entries]
         except FileNotFoundError, NotADirectoryError:
             return 1

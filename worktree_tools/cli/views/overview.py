@@ -7,7 +7,7 @@ from worktree_tools.cleanup.policy import KeepReason
 from worktree_tools.cli.output import JsonObject
 from worktree_tools.cli.table import Cell, Column, TableRow, format_tab_separated, format_table
 from worktree_tools.cli.views.parallel import serialize_pull_request
-from worktree_tools.formatting import format_duration, format_truncated_list
+from worktree_tools.formatting import format_duration, format_size, format_truncated_list
 from worktree_tools.overview import WorktreeOverview
 from worktree_tools.storage.sessions import Activity
 lazy from worktree_tools.cli.views.setup import serialize_finding
@@ -21,6 +21,8 @@ _COLUMNS = (
     Column("STATE", min_width=15),
     Column("CHECKS"),
     Column("AGENT"),
+    Column("SIZE", "right"),
+    Column("CLONED", "right"),
 )
 # In order of precedence, for a worktree with several sessions.
 _ACTIVITY_STYLES = frozendict(
@@ -29,7 +31,7 @@ _ACTIVITY_STYLES = frozendict(
 
 
 def serialize_overview(overview: WorktreeOverview) -> JsonObject:
-    summary = overview.summary
+    summary, size = overview.summary, overview.size
     return {
         "path": summary.worktree.path,
         "branch": summary.worktree.branch,
@@ -58,6 +60,7 @@ def serialize_overview(overview: WorktreeOverview) -> JsonObject:
             {"id": session.id, "title": session.title, "agent": session.agent}
             for session in overview.sessions
         ],
+        **({"size": size.total_bytes, "size_cloned": size.cloned_bytes} if size else {}),
     }
 
 
@@ -73,6 +76,7 @@ def format_overview_lines(overviews: Sequence[WorktreeOverview]) -> str:
             ),
             str(overview.summary.worktree.path),
             "; ".join([_get_keep_detail(overview), *_describe_sessions(overview)]),
+            *map(str, overview.size or ()),
         ]
         for overview in overviews
     )
@@ -93,7 +97,7 @@ def format_overview_table(overviews: Sequence[WorktreeOverview]) -> str:
 
 
 def _build_cells(overview: WorktreeOverview) -> list[Cell]:
-    check_state, activity = overview.check_state, _get_activity(overview)
+    check_state, activity, size = overview.check_state, _get_activity(overview), overview.size
     has_conflicts = overview.conflicts.has_base_conflicts or bool(overview.conflicts.siblings)
     states = _list_states(overview, has_conflicts)
     return [
@@ -105,6 +109,8 @@ def _build_cells(overview: WorktreeOverview) -> list[Cell]:
         states if overview.findings else states[1:] or states,  # Any other word implies `ready`.
         [(check_state, "green" if check_state == "passed" else "red")] if check_state else "",
         [(activity, _ACTIVITY_STYLES[activity])] if activity else "",
+        format_size(size.total_bytes) if size else "",
+        format_size(size.cloned_bytes) if size and size.cloned_bytes else "",
     ]
 
 
