@@ -29,6 +29,13 @@ def test_pass_is_not_reused_for_equal_tree_with_other_history(project):
     assert project.merge_for_reasons("good", "WIP") == [None, "checks-failed"]
 
 
+def test_fresh_check_runs_again_after_a_pass(project):
+    project.configure_commands('test ! -e "$HOME/outage"')
+    assert project.run_json("check", "--fresh")["passed"]
+    (project.home / "outage").touch()
+    assert project.run_json("check", "--fresh", status=1)["reason"] == "checks-failed"
+
+
 def test_pass_is_not_reused_after_env_file_changes(project):
     project.write_files({".env": "MODE=lenient\n"})
     project.configure_commands("grep lenient .env")

@@ -60,8 +60,10 @@ def check_merge(
 ) -> CheckResult:
     """Run `commands` on `merge` in the check worktree, unless it has passed them before.
 
-    `commands` defaults to the checks that apply to the changed paths.
+    `commands` defaults to the checks that apply to the changed paths. If they are given, they run
+    even after a pass, to show whether they pass now.
     """
+    uses_cache = commands is None
     if commands is None:
         commands = pass_cache.select_check_commands(snapshot, merge.base_commit, merge.tree)
         if not commands:
@@ -69,11 +71,12 @@ def check_merge(
     require_outside_check(snapshot)
     record = pass_cache.PassRecord(merge.base_commit, commands, merge.merged_commits)
     try:
-        if pass_cache.has_pass(snapshot, merge.tree, record):
+        if uses_cache and pass_cache.has_pass(snapshot, merge.tree, record):
             return CheckResult(commands, is_cached=True)
         with lock_check_worktree(snapshot, progress) as snapshot:
             check_cancelled()
-            if pass_cache.has_pass(snapshot, merge.tree, record):  # From the lock's last holder.
+            # The lock's last holder may have checked the same merge.
+            if uses_cache and pass_cache.has_pass(snapshot, merge.tree, record):
                 return CheckResult(commands, is_cached=True)
             progress.report_message(f"Checking {merge.subject}")
             failure = run_hermetic_checks(
@@ -156,8 +159,9 @@ def check_head_commit(
         progress.report_message("Uncommitted changes are not part of this check")
     base = find_merge_base(git, target_commit, head) or target_commit
     merge = Merge(worktree.name, base, head, resolve_tree(git, head) or head, [head])
-    # The target itself has no changed paths by which to select checks.
-    commands = [check.command for check in snapshot.config.checks] if head == base else None
+    commands = pass_cache.select_check_commands(snapshot, base, merge.tree)
+    if head == base:  # The target itself has no changed paths by which to select checks.
+        commands = [check.command for check in snapshot.config.checks]
     return check_merge(snapshot, merge, progress, commands=commands).failure
 
 

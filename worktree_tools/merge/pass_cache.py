@@ -112,7 +112,6 @@ def has_pass(snapshot: RepositorySnapshot, tree: str, expected: PassRecord) -> b
         record
         and record.base_commit == expected.base_commit
         and sorted(record.merged_commits) == sorted(expected.merged_commits)
-        and expected.commands  # A setup alone is run to find out whether it passes now.
         and set(expected.commands) <= set(record.commands)
     )
 

@@ -20,11 +20,7 @@ def run_checks(fresh: bool) -> CommandOutput:
     if not failure:
         return CommandOutput(data, "The checks passed." if commands else NO_CHECKS_MESSAGE)
     name = snapshot.current_worktree.name
-    # The output of a failed check has already been streamed.
-    print_message(
-        (failure._replace(detail="") if failure.log_path and not fresh else failure).format_message(
-            name
-        )
-    )
+    is_streamed = failure.log_path and not fresh
+    print_message((failure._replace(detail="") if is_streamed else failure).format_message(name))
     data |= {"reason": failure.reason, "message": failure.format_message(name)}
     return CommandOutput(data, exit_status=1)
