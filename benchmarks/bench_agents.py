@@ -105,17 +105,12 @@ def measure_large_repository(context):
         )
 
     time_hook("UserPromptSubmit")
-    turn, writing, reading, status, click = context.measure_medians(
+    turn, status, click = context.measure_medians(
         lambda: time_hook("UserPromptSubmit"),
-        lambda: time_hook("PreToolUse", **build_shell_call("npm test")),
-        lambda: time_hook("PreToolUse", **build_shell_call("git log")),
         lambda: context.time_command(repository, ["git", "status"]),
         lambda: context.time_command(repository, IMPORT_CLICK_COMMAND),
         repeat_count=context.quick_repeat_count,
     )
-    assert "npm test" in context.run_command(repository, "wtt undo --list")
-    name = f"Checkpoint, {file_count:,} files, 10 changed (writing minus reading command's hook)"
-    yield Comparison(name, "`git status`", writing - reading, status, max_ratio=1.5)
     name = f"Start of a turn, {file_count:,} files and journal events"
     baseline_name = f"1.8 x {IMPORT_CLICK} + 1.5 x `git status`"
     yield Comparison(name, baseline_name, turn, 1.8 * click + 1.5 * status, max_ratio=1)

@@ -21,6 +21,8 @@ lazy from worktree_tools.agents.checkpointing import finish_command
 lazy from worktree_tools.git.refs import read_head
 lazy from worktree_tools.git.worktrees import map_linked_git_directories
 
+_MAX_OUTPUT_COUNT = 1000  # Further files are reported as changed during the command.
+
 type BranchSwitch = tuple[RecordedHead, RecordedHead]
 
 
@@ -115,11 +117,13 @@ def record_command_outputs(
     # While an arbitrary program runs, a user may save one of those files too.
     if any(access < programs.Access.WRITES for _, access in targets):
         return
+    prefix = f"{scope.directory}/"
     with scope.store.database.begin_transaction():
-        for path, _ in targets:
-            if path.is_relative_to(scope.directory) and not path.is_dir():
-                relative_path = str(path.relative_to(scope.directory))
-                change_time = find_change_time(scope.directory, relative_path, start_time)
+        for path, _ in targets[:_MAX_OUTPUT_COUNT]:
+            if str(path).startswith(prefix) and not path.is_dir():
+                change_time = find_change_time(
+                    scope.directory, str(path)[len(prefix) :], start_time
+                )
                 if change_time >= start_time - CLOCK_TICK_SECONDS:
                     record_edit(scope, session_id, path, change_time)
 

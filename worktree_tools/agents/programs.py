@@ -22,10 +22,10 @@ lazy from worktree_tools.repository import read_repository_snapshot
 UNKNOWN = "\0"  # Replaces each expansion whose value is not known.
 
 # No argument makes these write a file or start another program.
-_READERS = """: [ [[ basename break cat cmp column comm continue cut df diff dirname du echo egrep
-    exit false fgrep fold grep head hexdump id jq ls lsof md5sum nl nproc od paste pgrep printenv
-    printf ps pwd readlink realpath return rev seq set sha1sum sha256sum shasum sleep stat strings
-    tac tail test tr true type uname unset wait wc which whoami"""
+_READERS = """: [ [[ basename bat break cat cmp column comm continue cut df diff dirname du echo
+    egrep exit false fgrep fold grep head hexdump id jq less ls lsof md5sum nl nproc od paste pgrep
+    printenv printf ps pwd readlink realpath return rev seq set sha1sum sha256sum shasum sleep stat
+    strings tac tail test tr true type uname unset wait wc which whoami"""
 _TOOLCHAINS = """bun cargo clang cmake composer deno docker gcc gh git glab go java make mypy node
     npm php pip pip3 pnpm poetry pytest python python3 ruby ruff rustc tsc uv wtt yarn"""
 # A program below only reads if its arguments, each followed by a space, match the pattern...
@@ -356,7 +356,8 @@ def list_targets(command: SimpleCommand) -> list[Target]:
         return _resolve_targets(directory, paths, Access.WRITES if is_grant else Access.REMOVES)
     if program in ("cp", "install", "ln", "mv", "rsync", "scp"):
         destinations = _list_destinations(command)
-        sources = [word for word in operands if program == "mv" and word not in destinations]
+        is_move = program == "mv" or "--remove-source-files" in command.words
+        sources = [word for word in operands if is_move and word not in destinations]
         targets = _resolve_targets(directory, destinations, Access.WRITES)
         return targets + _resolve_targets(directory, sources, Access.REMOVES)
     if program == "sed" and any(re.match(r"-\w*i|--in-place", word) for word in command.words):

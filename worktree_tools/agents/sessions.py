@@ -26,6 +26,7 @@ from worktree_tools.storage.sessions import (
     validate_session_id,
 )
 from worktree_tools.storage.task_directory import (
+    TASK_DIRECTORY_MARKER,
     is_task_directory,
     list_task_members,
 )
@@ -132,7 +133,8 @@ def map_paths_to_scopes(
     def find_checkout(path: str) -> SessionScope | None:
         if hint and hint.git_directory and path == str(hint.directory):
             return hint
-        if os.path.lexists(f"{path}/.git") or is_task_directory(Path(path)):
+        names = (".git", TASK_DIRECTORY_MARKER) if os.path.isdir(path) else ()
+        if any(os.path.lexists(f"{path}/{name}") for name in names):
             return scope if (scope := find_scope(Path(path))).git_directory else None
         return find_checkout(os.path.dirname(path)) if path != "/" else None
 

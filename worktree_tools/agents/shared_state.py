@@ -1,5 +1,6 @@
 """The guards for what all checkouts share: the merge gate, the target, the trash and the stash."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,9 +40,10 @@ _GATE_FILES = (
     "hooks/prepare-commit-msg",
     "hooks/pre-rebase",
     "hooks/update",
+    "packed-refs",
 )
 _GATE_TEXT = r"(?i)WTT_SKIP|merge-checks|core\.hookspath|\bwtt (trust|init|(un)?install|trash --)"
-_REF_COMMANDS = ("branch", "checkout", "fetch", "push", "reset", "switch", "update-ref")
+_REF_COMMANDS = "branch checkout fetch push reset switch symbolic-ref update-ref"
 
 
 def find_protected_effect(commands: Sequence[SimpleCommand]) -> str | None:
@@ -51,7 +53,7 @@ def find_protected_effect(commands: Sequence[SimpleCommand]) -> str | None:
         if effect := _find_gate_effect(command):
             return effect
         git = parse_git_invocation(command)
-        snapshot = git and git.subcommand in _REF_COMMANDS and _read_snapshot(git)
+        snapshot = git and git.subcommand in _REF_COMMANDS.split() and _read_snapshot(git)
         if not (git and snapshot):
             continue
         checkout = snapshot.git_directory
@@ -123,6 +125,8 @@ def _moves_target(git: GitInvocation, snapshot: RepositorySnapshot, branch: str 
             return "--stdin" in options or any(
                 map(is_target, names[: 2 if "-m" in git.args else 1])
             )
+        case ("symbolic-ref", name, _):
+            return name == snapshot.target_ref
         case ("reset", revision):
             return branch == target and "--" not in git.args[:-1] and is_other_work(revision)
         case ("branch", *names) if re.search(r"(?<!\S)(-\w*[dDM]|--delete)", options):
@@ -153,7 +157,7 @@ def find_protected_path_effect(
 ) -> str | None:
     """Like `find_protected_effect`, for the files of the gate and the trash."""
     removed_paths = [target.path for target in targets if target.access is Access.REMOVES]
-    removed_directories = [path for path in removed_paths if path.is_dir()]
+    removed_directories = list(filter(os.path.isdir, removed_paths))
     trash = RootPaths(Path()).trash_directory
     if any(f"/{trash}/" in f"{path}/" for path in removed_paths) or any(
         any(((path.parent if path.name == PRIVATE_DIRECTORY_NAME else path) / trash).glob("*"))
@@ -177,15 +181,18 @@ def find_protected_path_effect(
             return "would permanently delete the checkpoints of `wtt undo`"
     gate_prefixes = tuple(f"{path}/" for path in gate_paths)
     hook_prefixes = tuple(f"{path}/" for path in hook_directories)
+    ref_prefixes = tuple(f"{scope.common_directory}/refs/heads/" for scope in checkouts)
     log_prefixes = tuple(f"{scope.store.database.paths.log_directory}/" for scope in checkouts)
     for path, access in targets:
         prefix = f"{path}/"
         if prefix.startswith(gate_prefixes) and not prefix.startswith(log_prefixes):
             return "would change the files that control the project's merge checks"
-        is_hook = any(prefix.startswith(hook) or hook.startswith(prefix) for hook in hook_prefixes)
-        if is_hook and (
-            access is Access.REMOVES or (access is Access.MAY_WRITE and prefix in hook_prefixes)
-        ):
+        if prefix.startswith(ref_prefixes) and path.suffix != ".lock":
+            return "would move a branch by hand, bypassing its checks"
+        if access is Access.REMOVES:
+            if any(prefix.startswith(hook) or hook.startswith(prefix) for hook in hook_prefixes):
+                return _DISABLES_CHECKS
+        elif access is Access.MAY_WRITE and prefix in hook_prefixes:
             return _DISABLES_CHECKS
     return None
 

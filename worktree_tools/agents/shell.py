@@ -9,6 +9,7 @@ import itertools
 import os
 import re
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 lazy import glob
 
@@ -24,23 +25,24 @@ from worktree_tools.agents.programs import (
 _MAX_PASS_COUNT = 500
 _MAX_GLOB_MATCH_COUNT = 1000
 _MAX_GLOB_DEPTH = 3  # Of the path components that have a wildcard.
-_MAX_COST = 4_000_000  # In characters, since `a=$a$a` and `{a,b}{a,b}` grow exponentially.
+_MAX_COST = 6_000_000  # In characters, since `a=$a$a` and `{a,b}{a,b}` grow exponentially.
 _TOKEN_COST = 40
 
 _RESERVED_WORDS = r"(?:if|then|elif|else|fi|while|until|do|done|esac|function +[\w-]+|[!{}])"
 _ARITHMETIC = r"\(\((?:(?!\$\()[^()`]|\([^()`]*+\))*+\)\)"
-_BLANKS = re.compile(r"(?:[ \t]|\\\n)*+(?:#.*)?")
-_NON_COMMAND = re.compile(rf"{_RESERVED_WORDS}(?![^ \t\n;&|()<>])|(?:for *)?{_ARITHMETIC}")
-_OPERATOR = re.compile(r"&&|\|[|&]?|;;&?|;&|\( *\)|[;\n()]|&(?!>)|\Z")
-_REDIRECT = re.compile(r"\d*+(<<[<-]?|<[>&]|>[>&|]|[<>](?!\()|&>>?)[ \t]*")
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*+)\+?=")
-_WORD_PART = re.compile(r"""[^ \t\n;&|()<>'"\\$`]+|\$?'|\$?"|\\.?|[<>]\(|[$`]""", re.DOTALL)
-_QUOTED_PART = re.compile(r"""[^"\\$`]+|\\.?|[$`"]""", re.DOTALL)
-_PARAMETER = re.compile(rf"([A-Za-z_]\w*)|[\d@*#?$!-]|{_ARITHMETIC}")
+_BLANKS = r"(?:[ \t]|\\\n)*+(?:#.*)?"
+_NON_COMMAND = rf"{_RESERVED_WORDS}(?![^ \t\n;&|()<>])|(?:for *)?{_ARITHMETIC}"
+_OPERATOR = r"&&|\|[|&]?|;;&?|;&|\( *\)|[;\n()]|&(?!>)|\Z"
+_REDIRECT = r"\d*+(<<[<-]?|<[>&]|>[>&|]|[<>](?!\()|&>>?)[ \t]*"
+_ASSIGNMENT = r"([A-Za-z_]\w*+)\+?="
+_WORD_PART = r"""(?s)[^ \t\n;&|()<>'"\\$`]+|\$?'|\$?"|\\.?|[<>]\(|[$`]"""
+_QUOTED_PART = r"""(?s)[^"\\$`]+|\\.?|[$`"]|\Z"""
+_PARAMETER = rf"([A-Za-z_]\w*)|[\d@*#?$!-]|{_ARITHMETIC}"
 # Until a word has been split and globbed, its quoted special characters are private-use characters.
 _QUOTE = {ord(character): 0xF0000 + ord(character) for character in "*?[{},~ \t\n"}
 _UNQUOTE = {quoted: plain for plain, quoted in _QUOTE.items()}
 _UNQUOTE_IN_GLOB = _UNQUOTE | {_QUOTE[ord(character)]: f"[{character}]" for character in "*?["}
+_compile_pattern = cache(re.compile)  # Faster than the cache in `re`.
 
 
 class _UnsupportedSyntaxError(Exception):
@@ -278,7 +280,7 @@ class _Parser:
 
     def _parse_quoted_text(self, terminator: str) -> str:
         parts = []
-        while (text := self._require(rf"(?s){_QUOTED_PART.pattern}|\Z")[0]) != terminator:
+        while (text := self._require(_QUOTED_PART)[0]) != terminator:
             if not text:
                 raise _UnsupportedSyntaxError
             if text in ("$", "`"):
@@ -342,8 +344,8 @@ class _Parser:
         self._pass.add_cost(_TOKEN_COST * (len(paths) + 10))
         return paths
 
-    def _consume(self, pattern: str | re.Pattern[str]) -> re.Match[str] | None:
-        match = re.compile(pattern).match(self._text, self._position)
+    def _consume(self, pattern: str) -> re.Match[str] | None:
+        match = _compile_pattern(pattern).match(self._text, self._position)
         if match and match[0]:
             self._position = match.end()
             self._pass.add_cost(0)
