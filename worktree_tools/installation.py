@@ -20,7 +20,7 @@ from worktree_tools.git_hooks.repair import HookInstallation, InstallationKind
 from worktree_tools.provision.prebuilt.spares import remove_all_spares, request_spares
 from worktree_tools.repository import RepositorySnapshot
 lazy from worktree_tools.merge.checking.check_worktree import remove_check_worktree
-lazy from worktree_tools.provision.dependencies.reference_installs import remove_reference_installs
+lazy from worktree_tools.provision.check_setup import delete_discarded_installs
 lazy from worktree_tools.provision.files.links import remove_unused_link_excludes
 lazy from worktree_tools.trash.retention import measure_trash_size
 
@@ -61,7 +61,7 @@ def uninstall_all(snapshot: RepositorySnapshot) -> UninstallResult:
     has_checkout = snapshot.source or snapshot.work_tree
     settings_paths = uninstall_agent_hooks(snapshot) if has_checkout else []
     remove_unused_link_excludes(snapshot)
-    remove_reference_installs(snapshot)
+    delete_discarded_installs(snapshot)
     remove_all_spares(snapshot)
     has_ids = bool(list_configured_ids(snapshot.source_directory))
     return UninstallResult(had_git_hooks, settings_paths, has_ids, measure_trash_size(snapshot) > 0)

@@ -10,6 +10,7 @@ from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.logs import BACKGROUND_WORK_SOURCE, clear_failures, log_failure
 from worktree_tools.storage.paths import Lock
 lazy from worktree_tools.filetree.pool import ProgressCallback
+lazy from worktree_tools.provision.check_setup import delete_discarded_installs
 lazy from worktree_tools.provision.database_retention import expire_databases
 lazy from worktree_tools.provision.files.copy_plan import build_source_plan
 lazy from worktree_tools.provision.prebuilt.spare_refill import refill_spare_pools
@@ -38,7 +39,13 @@ def run_maintenance_round(snapshot: RepositorySnapshot, *, only_if_requested: bo
             return
         paths.worker_request.unlink(missing_ok=True)
         clear_failures(paths, BACKGROUND_WORK_SOURCE)  # A persistent failure is logged again.
-        for run_step in (_expire_checkpoints, prune_trash, _expire_databases, _refill_spares):
+        for run_step in (
+            _delete_installs,
+            _expire_checkpoints,
+            prune_trash,
+            _expire_databases,
+            _refill_spares,
+        ):
             try:
                 run_step(snapshot, lambda entry_count: wait_for_foreground_idle(paths))
             except Exception as error:
@@ -51,6 +58,10 @@ def _expire_checkpoints(snapshot: RepositorySnapshot, on_progress: ProgressCallb
 
 def _expire_databases(snapshot: RepositorySnapshot, on_progress: ProgressCallback) -> None:
     expire_databases(snapshot, {e.git_directory: e.removal_time for e in load_entries(snapshot)})
+
+
+def _delete_installs(snapshot: RepositorySnapshot, on_progress: ProgressCallback) -> None:
+    delete_discarded_installs(snapshot)
 
 
 def _refill_spares(snapshot: RepositorySnapshot, on_progress: ProgressCallback) -> None:

@@ -4,6 +4,8 @@ import re
 from tests.support import Checkout
 from worktree_tools.ecosystems.directories import find_external_reference
 from worktree_tools.ecosystems.registry import detect_projects
+from worktree_tools.provision.readiness import find_readiness_problems
+from worktree_tools.repository import read_repository_snapshot
 
 
 def list_projects(checkout):
@@ -11,8 +13,9 @@ def list_projects(checkout):
 
 
 def find_stale_reason(checkout):
-    (project,) = list_projects(checkout)
-    return project.find_stale_reason()
+    snapshot = read_repository_snapshot(checkout.path)
+    findings = find_readiness_problems(snapshot, snapshot.current_worktree)
+    return "\n".join(finding.message for finding in findings) or None
 
 
 def find_reference(checkout, relative_path):
@@ -22,12 +25,16 @@ def find_reference(checkout, relative_path):
 
 
 def create_ready_worktree(repo, name, *options, expect_install=False):
-    """Create a worktree, and assert that it is ready and clean and whether an installer ran."""
+    """Create a worktree, and assert that it is ready and clean and whether an installer ran.
+
+    A manager without a dry run may install, because that is how it verifies a copy.
+    """
     result = repo.run_wtt("new", name, *options)
     worktree = Checkout(result.stdout.strip())
-    assert bool(re.search("(?m)^(Running|Installing) ", result.stderr)) == expect_install, (
-        result.stderr
-    )
+    has_installed = bool(re.search("(?m)^(Running|Installing) ", result.stderr))
+    projects = [project for project in list_projects(worktree) if project.has_install_step]
+    if expect_install or all(project.build_dry_run(()) for project in projects):
+        assert has_installed == expect_install, result.stderr
     assert is_ready(worktree), result.stderr + read_logs(repo)
     assert worktree.run_git("status", "--porcelain") == ""
     return worktree

@@ -2,12 +2,12 @@ import random
 
 import pytest
 
-from tests.ecosystems.helpers import find_stale_reason, list_projects
+from tests.ecosystems.helpers import list_projects
 from worktree_tools.ecosystems.directories import (
     build_disposable_filter,
     is_dependency_path,
 )
-from worktree_tools.ecosystems.relocation import PathRewriter, quote_nothing
+from worktree_tools.ecosystems.relocation.rewriter import PathRewriter, quote_nothing
 
 
 def test_detection_finds_projects_at_any_depth_and_skips_workspace_members(repo):
@@ -47,14 +47,13 @@ def test_detection_finds_projects_at_any_depth_and_skips_workspace_members(repo)
         ("pyproject.toml", "poetry.lock"),
     ],
 )
-def test_project_with_damaged_files_is_stale_and_raises_nothing(repo, names, text):
+def test_project_with_damaged_files_has_commands_and_raises_nothing(repo, names, text):
     repo.commit(dict.fromkeys(names, text))
     (project,) = list_projects(repo)
-    assert project.build_update_command()
-    assert project.propose_checks() == project.propose_setup_commands() == []
+    assert project.build_update_command(())
+    assert project.compute_input_digest()
+    assert not project.has_build_scripts()
     assert names[1] in project.list_input_paths()
-    if text.startswith("<"):
-        assert "cannot be read" in find_stale_reason(repo)
 
 
 def test_disposable_filter_accepts_caches_and_rejects_code(repo):
@@ -80,9 +79,17 @@ def test_rewrite_text_replaces_whole_paths_and_is_idempotent(tmp_path):
         assert rewriter.rewrite_text(moved, quote_nothing) == moved
 
 
-def test_programming_error_in_parser_is_not_reported_as_staleness(repo, monkeypatch):
-    repo.commit({"package.json": "{}", "package-lock.json": "{}"})
-    (project,) = list_projects(repo)
-    monkeypatch.setattr(project, "read_file", None)
-    with pytest.raises(TypeError):
-        project.find_stale_reason()
+@pytest.mark.parametrize(
+    "text",
+    [
+        "packages:\n  - apps/*\n  - '!apps/old'\ncatalog:\n  - other\n",
+        '\ufeffpackages:\r\n- "apps/*"  # A comment.\r\n\r\n- "!apps/old"\r\n',
+        "packages: [apps/*, '!apps/old']\n",
+        "packages:\n  [\n    'apps/{shop,blog}',\n  ]\n",
+    ],
+)
+def test_pnpm_members_come_from_the_workspace_file(repo, text):
+    directories = (".", "apps/shop", "apps/old", "other")
+    repo.write_files({f"{directory}/package.json": "{}" for directory in directories})
+    repo.commit({"pnpm-lock.yaml": "", "pnpm-workspace.yaml": text})
+    assert list_projects(repo)[0].members == [".", "apps/shop"]

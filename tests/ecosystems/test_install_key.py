@@ -4,7 +4,7 @@ import os
 import pytest
 
 from tests.ecosystems.helpers import detect_project
-from worktree_tools.ecosystems.custom import CustomProject
+from worktree_tools.ecosystems.build_tools import CustomProject
 from worktree_tools.ecosystems.registry import detect_projects
 from worktree_tools.ecosystems.toolchain import identify_program
 
@@ -33,7 +33,7 @@ PIP = {
 def compute_key(checkout, source=None):
     paths = checkout.run_git("ls-files", ":!library").splitlines()
     (project,) = detect_projects(checkout.path, paths, source and source.path)
-    return project.compute_install_key(os.environ)
+    return project.compute_input_digest()
 
 
 @pytest.mark.parametrize(
@@ -49,6 +49,11 @@ def compute_key(checkout, source=None):
         (PIP, {"config/base.in": "left\nextra\n"}),
         (PIP, {"config/pins.in": "left==2.0\n"}),
         (PIP, {"library/setup.cfg": "[options]\ninstall_requires = extra\n"}),
+        (
+            PIP | {"requirements.txt": "./wheels/a.whl\n", "wheels/a.whl": "1"},
+            {"wheels/a.whl": "2"},
+        ),
+        (PIP | {"pyproject.toml": 'file = ["a.in"]\n', "a.in": "left"}, {"a.in": "deep"}),
         (PIP, {".python-version": "3.11\n"}),
         (PIP, {"new_package/__init__.py": ""}),
     ],
@@ -79,22 +84,6 @@ def test_install_key_is_equal_in_worktree_after_unrelated_change(repo, files, ch
     assert compute_key(worktree, repo) == compute_key(repo)
 
 
-def test_install_key_follows_groups_that_source_has_installed(repo, registry):
-    repo.commit({"requirements.txt": "left\n", "requirements-docs.txt": "docs\n"})
-    install = f"uv pip install -qp .venv --default-index {registry}/simple"
-    repo.run_shell(f"uv venv -q; {install} left")
-    worktree = repo.add_worktree("task")
-    key = compute_key(worktree, repo)
-    repo.run_shell(f"{install} adhoc")
-    assert compute_key(worktree, repo) == key
-    assert detect_project(repo).list_undeclared_packages() == ["adhoc"]
-    repo.run_shell(f"{install} docs")
-    assert compute_key(worktree, repo) != key
-    assert (
-        "-r requirements-docs.txt" in detect_project(worktree, repo).build_clean_install_command()
-    )
-
-
 def test_program_identity_changes_with_executable_and_with_version_behind_shim(tmp_path, home):
     shim = home / ".pyenv/shims/python3"
     shim.parent.mkdir(parents=True)
@@ -111,9 +100,9 @@ def test_program_identity_changes_with_executable_and_with_version_behind_shim(t
 def test_custom_project_key_covers_globs_directories_and_command(repo):
     def compute_custom_key(command="make"):
         project = CustomProject(
-            repo.path, None, path="deps", inputs=["*.lock", "specs"], install_command=command
+            repo.path, repo.path, path="deps", inputs=["*.lock", "specs"], command=command
         )
-        return project.compute_install_key(os.environ)
+        return project.compute_input_digest()
 
     keys = {compute_custom_key(), compute_custom_key("make all")}
     for name in ("a.lock", "specs/nested/b", "deps/output", "unrelated"):
@@ -128,8 +117,8 @@ def test_custom_project_key_covers_globs_directories_and_command(repo):
         {"Cargo.toml": '[dependencies]\na = { path = "../shared/crates/a" }\n'},
         {"package.json": '{"dependencies": {"a": "link:../shared", "b": "file:./b"}}'},
         {"requirements.txt": "-e ../shared[test]\n./local\n"},
-        {"uv.lock": '[[package]]\nname = "a"\nsource = { editable = "../shared/a" }\n'},
-        {"poetry.lock": '[package.source]\ntype = "directory"\nurl = "../shared"\n'},
+        {"uv.lock": "", "pyproject.toml": '[tool.uv.sources]\na = { path = "../shared/a" }\n'},
+        {"poetry.lock": "", "pyproject.toml": 'a = { develop = true, path = "../shared" }\n'},
         {"composer.json": '{"repositories": {"a": {"type": "path", "url": "../shared/*"}}}'},
         {"Gemfile": 'gem "a", path: "../shared"\n'},
         {"web/go.mod": "module a\nreplace b => ../../shared\nreplace c => ../c\n"},

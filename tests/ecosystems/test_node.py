@@ -17,9 +17,9 @@ from tests.ecosystems.helpers import (
     read_tree,
 )
 from tests.support import Checkout, require_program, skip_or_fail
-from worktree_tools.ecosystems.node.semver import satisfies_range
 
 MANAGERS = ["npm", "pnpm", "yarn", "berry", "berry-pnp", "bun", "bun-hoisted"]
+DRY_RUN_MANAGERS = ["npm", "pnpm", "yarn"]
 PRINT_EXPORTS = "console.log(require('a'), require('left'), require('@scope/tool'))"
 
 
@@ -98,7 +98,7 @@ def test_new_worktree_runs_own_code_and_follows_own_lockfile(repo, create_worksp
     assert list_files_referring_to(first, repo) == []
 
     workspace.set_dependencies(first, left="2.0.0", extra="1.0.0")
-    assert is_ready(first)
+    assert is_ready(first) == (manager in DRY_RUN_MANAGERS)
     assert read_tree(repo) == original_tree
     assert workspace.load_exports(repo) == ["original", "1.0.0", "1.0.0"]
 
@@ -112,29 +112,6 @@ def test_new_worktree_runs_own_code_and_follows_own_lockfile(repo, create_worksp
     assert workspace.load_exports(second) == ["original", "1.0.0", "1.0.0"]
     assert second.run_git("status", "--porcelain") == ""
     assert read_tree(repo) == original_tree
-
-
-@pytest.mark.parametrize("manager", ["npm", "pnpm", "yarn", "berry", "bun-hoisted"])
-def test_staleness_detects_removed_package_and_ignores_line_endings(
-    repo, create_workspace, manager
-):
-    workspace = create_workspace(manager)
-    lock = repo / list_projects(repo)[0].lockfile
-    original = lock.read_bytes()
-    lock.write_bytes(b"\xef\xbb\xbf" + original.replace(b"\n", b"\r\n"))
-    assert find_stale_reason(repo) is None
-
-    lock.write_bytes(original)
-    workspace.set_dependencies(repo, left="1.0.0", extra="1.0.0")
-    repo.run_git("checkout", "-q", "HEAD~")
-    assert find_stale_reason(repo)
-    repo.run_git("checkout", "-q", "main")
-    assert find_stale_reason(repo) is None
-
-    repo.run_shell("rm -rf node_modules/extra packages/b/node_modules/extra")
-    assert "extra" in find_stale_reason(repo)
-    repo.run_shell(list_projects(repo)[0].build_update_command())
-    assert find_stale_reason(repo) is None
 
 
 @pytest.mark.parametrize("manager", ["pnpm", "berry-pnp"])
@@ -188,14 +165,6 @@ def test_detection_with_two_lockfiles_selects_installed_manager(repo, create_wor
     assert list_projects(create_ready_worktree(repo, "one"))[0].manager == "npm"
 
 
-def test_npm_without_install_record_compares_package_versions(repo, create_workspace):
-    create_workspace("npm")
-    (repo / "node_modules/.package-lock.json").unlink()
-    assert find_stale_reason(repo) is None
-    repo.write_files({"node_modules/left/package.json": '{"version": "0.9.0"}'})
-    assert find_stale_reason(repo) == "left 0.9.0 is installed, but package-lock.json has 1.0.0"
-
-
 def test_project_without_lockfile_follows_package_json(repo, registry):
     require_program("npm")
     repo.write_files({".npmrc": f"registry={registry}\naudit=false\npackage-lock=false\n"})
@@ -206,25 +175,6 @@ def test_project_without_lockfile_follows_package_json(repo, registry):
     assert not is_ready(first)
     assert first.run_json("setup")["ready"]
     assert first.run("node", "-p", "require('left')").stdout == "2.0.0\n"
-
-
-@pytest.mark.parametrize(
-    ("version_range", "allowed", "rejected"),
-    [
-        ("^1.2.3", "1.9.0", "2.0.0"),
-        ("^0.2.3", "0.2.9", "0.3.0"),
-        ("^0.0.3", "0.0.3", "0.0.4"),
-        ("~1.2", "1.2.9", "1.3.0"),
-        ("1.x", "1.5.0", "2.0.0"),
-        (">= 1.2 <2 || 4", "4.1.0", "2.0.0"),
-        ("1.0.0 - 1.4", "1.4.9", "1.5.0"),
-        ("npm:@scope/other@1.0.0", "1.0.0", "1.0.1"),
-    ],
-)
-def test_satisfies_range_accepts_only_versions_in_range(version_range, allowed, rejected):
-    assert satisfies_range(allowed, version_range)
-    assert not satisfies_range(rejected, version_range)
-    assert all(satisfies_range(rejected, wildcard) for wildcard in ("*", "", "latest", "file:../x"))
 
 
 @pytest.mark.parametrize("manager", ["npm", "pnpm", "yarn", "bun", "bun-hoisted"])
@@ -247,23 +197,21 @@ def test_pnp_cache_inside_project_is_copied(repo, create_workspace, monkeypatch)
     first = create_ready_worktree(repo, "one")
     shutil.rmtree(repo / ".yarn")
     assert workspace.load_exports(first) == ["original", "1.0.0", "1.0.0"]
-    assert find_stale_reason(repo) == "the packages are not in Yarn's cache"
 
 
 @pytest.mark.parametrize("manager", MANAGERS)
-def test_trash_retains_manual_edit_but_no_cached_package(repo, create_workspace, manager):
+def test_trash_retains_manual_edit_but_nothing_that_setup_installed(
+    repo, create_workspace, manager
+):
     workspace = create_workspace(manager)
+    upgrade = repo.add_worktree("upgrade")
+    workspace.set_dependencies(upgrade, left="1.0.0", extra="1.0.0")
     worktree = create_ready_worktree(repo, "task")
-    tools = [path.resolve() for path in worktree.path.glob("**/node_modules/@scope/tool")]
-    expected = {str(tool.relative_to(worktree) / "patch.js") for tool in tools[:1]}
-    worktree.write_files(dict.fromkeys(expected, "// edited\n"))
-    workspace.set_dependencies(worktree, left="1.0.0", extra="1.0.0")
-    if manager == "yarn":  # Yarn 1 itself deletes unknown files.
-        worktree.write_files(dict.fromkeys(expected, "// edited\n"))
-    retained = set(list_retained_paths(repo, worktree))
-    if manager == "berry-pnp":
-        expected = {".pnp.cjs"}  # Nothing distinguishes a regenerated map from an edited one.
-    assert retained == expected
+    worktree.run_git("merge", "upgrade")
+    expected = set() if manager == "berry-pnp" else {"node_modules/mine.js"}
+    worktree.write_files(dict.fromkeys(expected, "// mine\n"))
+    assert worktree.run_json("setup")["ready"], read_logs(repo)
+    assert set(list_retained_paths(repo, worktree)) == expected
 
 
 def test_trash_retains_pnp_map_only_if_edited(repo, create_workspace):
@@ -274,10 +222,24 @@ def test_trash_retains_pnp_map_only_if_edited(repo, create_workspace):
     assert list_retained_paths(repo, worktree) == [".pnp.cjs"]
 
 
-def test_reference_install_proves_regenerated_pnp_map(repo, create_workspace):
-    workspace = create_workspace("berry-pnp")
-    repo.configure("[merge]\nchecks = ['true']\n[cleanup]\nauto = false")
-    worktree = create_ready_worktree(repo, "task")
-    workspace.set_dependencies(worktree, left="2.0.0")
-    repo.run_wtt("merge", "task")
-    assert list_retained_paths(repo, worktree) == []
+@pytest.mark.parametrize("manager", DRY_RUN_MANAGERS)
+def test_source_is_stale_while_its_manager_has_work_to_do(repo, create_workspace, manager):
+    workspace = create_workspace(manager)
+    workspace.set_dependencies(repo, left="2.0.0")
+    repo.run_git("checkout", "-q", "HEAD~")
+    assert f"Run `{manager} install`" in find_stale_reason(repo)
+    worktree = create_ready_worktree(repo, "task", "--from", "HEAD", expect_install=True)
+    assert workspace.load_exports(worktree) == ["original", "1.0.0", "1.0.0"]
+    repo.run(manager, "install")
+    assert find_stale_reason(repo) is None
+
+
+@pytest.mark.parametrize("manager", MANAGERS)
+def test_second_worktree_starts_no_manager(repo, create_workspace, manager, tmp_path):
+    workspace = create_workspace(manager)
+    create_ready_worktree(repo, "one")
+    repo.commit({"notes.txt": ""})
+    repo.write_files({f"../bin/{workspace.program}": "#!/bin/sh\nexit 1\n"})
+    (tmp_path / "bin" / workspace.program).chmod(0o755)
+    environment = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+    assert repo.run_json("new", "two", env=environment)["ready"]

@@ -1,8 +1,6 @@
 """Composer, Bundler, the build tools and a configured tool, each with the real program."""
 
-import hashlib
 import json
-import shutil
 
 import pytest
 
@@ -17,7 +15,6 @@ from tests.ecosystems.helpers import (
 )
 from tests.ecosystems.registry import serve_registry
 from tests.support import Checkout, require_program
-from worktree_tools.ecosystems.directories import find_reproducible_paths
 
 GEMSPEC = (
     'Gem::Specification.new {{ |s| s.name = "kit"; s.version = "{}"; s.summary = "A kit";'
@@ -66,7 +63,7 @@ def test_composer_vendor_is_copied_updated_and_checked(repo, library):
     worktree.write_files({"src/Name.php": app.format("changed")})
     assert worktree.run_shell("php main.php").stdout == "changed 1.0.0"
     worktree.run_shell("composer require -qn --no-install test/kit:2.0.0")
-    assert "test/kit 1.0.0" in find_stale_reason(worktree)
+    assert "composer.lock" in find_stale_reason(worktree)
     assert worktree.run_json("setup")["ready"]
     assert worktree.run_shell("php main.php").stdout == "changed 2.0.0"
     assert repo.run_shell("php main.php").stdout == "original 1.0.0"
@@ -93,7 +90,7 @@ def test_bundler_worktree_gets_gems_of_its_lockfile(repo, library, home, monkeyp
     repo.run_shell("bundle install --quiet")
     repo.configure('[merge]\nchecks = ["bundle exec ruby main.rb"]')
 
-    worktree = create_ready_worktree(repo, "task", expect_install=location == "shared")
+    worktree = create_ready_worktree(repo, "task")
     assert worktree.run_shell("bundle exec ruby main.rb").stdout == "1"
     assert list_files_referring_to(worktree, repo) == []
     commit_on_branch(repo, "newer", {"Gemfile": gemfile.replace('"v1"', '"v2"')}, "bundle lock")
@@ -118,41 +115,14 @@ def test_trash_retains_only_edited_file_of_composer_package_that_branch_added(re
         repo.run_shell("composer install -qn")
         repo.commit({".gitignore": "vendor/\n.phpunit.*\n"})
         worktree = create_ready_worktree(repo, "task")
-        worktree.run_shell("composer require -qn --no-audit test/kit; git commit -qam kit")
+        worktree.run_shell("composer require -qn --no-audit --no-install test/kit")
+        worktree.commit()
+        assert worktree.run_json("setup")["ready"]
         worktree.write_files({"vendor/test/kit/edited.php": "mine", ".phpunit.result.cache": "{}"})
         assert list_retained_paths(repo, worktree) == ["vendor/test/kit/edited.php"]
         repo.run_wtt("restore")
     assert (worktree / "vendor/test/kit/edited.php").read_text() == "mine"
     assert (worktree / "vendor/test/kit/kit.php").read_text() == "<?php"
-
-
-def test_trash_retains_only_edited_file_of_gem_that_branch_added(repo, library, home):
-    require_program("bundle")
-    pages, versions = {}, "---\n"
-    for name in ("base", "kit"):
-        gemspec = GEMSPEC.format("1.0").replace('"kit"', f'"{name}"').replace('rb"', 'rb", "a.rb"')
-        library.write_files({"a.gemspec": gemspec, "lib/kit.rb": "KIT = 1", "a.rb": ""})
-        library.run("gem", "build", "a.gemspec")
-        pages[f"/gems/{name}-1.0.gem"] = gem = (library / f"{name}-1.0.gem").read_bytes()
-        info = f"---\n1.0 |checksum:{hashlib.sha256(gem).hexdigest()}\n".encode()
-        pages[f"/info/{name}"] = info
-        versions += f"{name} 1.0 {hashlib.md5(info).hexdigest()}\n"
-    with serve_registry(lambda url: pages | {"/versions": versions.encode()}) as url:
-        repo.write_files({"Gemfile": f'source "{url}"\ngem "base"\n'})
-        repo.run_shell("bundle config set --local path vendor/bundle; bundle install")
-        repo.commit({".gitignore": ".bundle/\nvendor/\n"})
-        worktree = create_ready_worktree(repo, "task")
-        worktree.run_shell("echo 'gem \"kit\"' >>Gemfile; bundle install; git commit -qam kit")
-        [gem] = worktree.path.glob("vendor/bundle/ruby/*/gems/kit-1.0")
-        (gem / "a.rb").write_text("mine")
-        assert list_retained_paths(repo, worktree) == [str(gem.relative_to(worktree) / "a.rb")]
-        repo.run_wtt("restore")
-    assert ((gem / "a.rb").read_text(), (gem / "lib/kit.rb").read_text()) == ("mine", "KIT = 1")
-    bundle = worktree / "vendor/bundle"
-    path = str(gem.relative_to(bundle) / "lib/kit.rb")
-    assert find_reproducible_paths(bundle, [path]) == {path}
-    shutil.rmtree(home / ".bundle/cache")  # Nothing else shows that the archive was published.
-    assert find_reproducible_paths(bundle, [path]) == set()
 
 
 @pytest.mark.parametrize(
@@ -220,5 +190,5 @@ def test_configured_tool_is_installed_from_inputs_of_each_branch(repo):
         create_ready_worktree(repo, "same", expect_install=True) / "deps/version"
     ).read_text() == "1\n"
     assert_gate_separates_branches(repo, {"deps.lock": "3\n"})
-    worktree = create_ready_worktree(repo, "broken")  # It copies the merge's reference install.
+    worktree = create_ready_worktree(repo, "broken", expect_install=True)
     assert (worktree / "deps/version").read_text() == "3\n"

@@ -5,7 +5,9 @@ import sys
 import pytest
 
 from tests.ecosystems.helpers import (
+    commit_on_branch,
     create_ready_worktree,
+    detect_project,
     find_reference,
     find_stale_reason,
     is_ready,
@@ -16,8 +18,6 @@ from tests.ecosystems.helpers import (
 )
 from tests.ecosystems.registry import build_wheel
 from tests.support import Checkout, require_program
-from worktree_tools.ecosystems.python.virtualenv import Virtualenv
-from worktree_tools.errors import ParseError
 
 CODE = "def main(): import left; print({!r}, left.version)\n"
 BACKENDS = {
@@ -115,25 +115,15 @@ def test_new_worktree_runs_own_code_and_follows_own_lockfile(repo, registry, man
 def test_update_keeps_selected_groups_and_removes_unlocked_packages(repo, registry, manager):
     require_program(manager)
     repo.write_files(build_pyproject(registry, manager, ["left==1.0", "extra"]))
-    choice = {"uv": "--no-dev --group docs", "poetry": "--without dev --with docs"}
+    choice = {"uv": "--group docs", "poetry": "--with docs"}
     repo.run_shell(f"{INSTALL[manager]} {choice[manager]}")
     repo.commit()
     first = create_ready_worktree(repo, "one")
     first.write_files(build_pyproject(registry, manager, docs=["docs", "adhoc"]))
     first.run_shell(f"{manager} lock")
-    assert "adhoc" in find_stale_reason(first)
+    assert not is_ready(first)
     assert first.run_json("setup")["ready"], read_logs(repo)
     assert list_installed_names(first) - {"tool"} == {"app", "left", "deep", "docs", "adhoc"}
-
-
-def test_uv_subset_of_default_group_is_not_stale(repo, registry):
-    (text,) = build_pyproject(registry, "uv").values()
-    repo.write_files(
-        {"pyproject.toml": text.replace('["tool"]', '["tool", {include-group = "docs"}]')}
-    )
-    repo.run_shell("uv sync -q --no-default-groups --group docs")
-    repo.commit()
-    assert "tool" not in list_installed_names(create_ready_worktree(repo, "one"))
 
 
 def test_uv_workspace_member_is_imported_from_worktree(repo, registry):
@@ -191,7 +181,7 @@ def test_pip_in_copied_virtualenv_leaves_source_unchanged(tmp_path, registry, mo
         '. .venv/bin/activate; test "$VIRTUAL_ENV" = "$PWD/.venv"; pip install -q adhoc'
     )
     first.commit({"requirements.txt": "left==2.0\n"})
-    assert find_stale_reason(first) == "left 1.0 is installed, but the project requires 2.0"
+    assert not is_ready(first)
     assert first.run_json("setup")["ready"], read_logs(repo)
     assert list_installed_names(first) == {"left", "deep", "adhoc"}
     assert read_tree(repo) == original_tree
@@ -205,15 +195,6 @@ def test_additional_requirements_file_is_required_only_if_installed(pip_repo):
     assert not is_ready(first)
     assert first.run_json("setup")["ready"]
     assert list_installed_names(first, "env") == {"left", "deep", "tool", "extra"}
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_requirements_with_bom_and_crlf_are_parsed(pip_repo, encoding):
-    text = "Left=={} \\\r\n  --hash=sha256:00\r\nnative; os_name == 'nt'\r\n# café\r\n"
-    (pip_repo / "requirements.txt").write_bytes(text.format("1.0").encode(encoding))
-    assert find_stale_reason(pip_repo) is None
-    (pip_repo / "requirements.txt").write_bytes(text.format("2.0").encode(encoding))
-    assert "left 1.0 is installed" in find_stale_reason(pip_repo)
 
 
 def test_virtualenv_of_copied_project_is_relocated(pip_repo, tmp_path):
@@ -265,44 +246,12 @@ def test_non_editable_install_is_stale_after_edit(repo, registry, command):
     assert run_app(repo) == ["original", "1.0"]
 
 
-def test_poetry_lockfile_without_groups_requires_direct_dependencies(pip_repo):
-    packages = {"left": "1.0", "deep": "1.0", "native": "1.0"}
-
-    def build_lockfile(**changes):
-        entry = '[[package]]\nname = "{}"\nversion = "{}"\n'
-        return {
-            "poetry.lock": "".join(entry.format(*item) for item in (packages | changes).items())
-        }
-
-    settings = '[tool.poetry.dependencies]\npython = "^3.11"\nleft = "*"\nextra = "*"\n'
-    pip_repo.commit(build_lockfile() | {"pyproject.toml": settings})
-    assert find_stale_reason(pip_repo) is None
-    pip_repo.write_files(build_lockfile(deep="2.0"))
-    assert find_stale_reason(pip_repo) == "deep 1.0 is installed, but poetry.lock requires 2.0"
-    pip_repo.write_files(build_lockfile(extra="1.0"))
-    assert find_stale_reason(pip_repo) == "poetry.lock requires extra, which is not installed"
-
-
-def test_marker_is_evaluated_for_python_of_virtualenv(tmp_path):
-    (tmp_path / "pyvenv.cfg").write_text("version_info = 3.11.7.final.0\n")
-    virtualenv = Virtualenv(tmp_path)
-    assert virtualenv.evaluate_marker("python_version == '3.11' and extra == 'fancy'", "fancy")
-    assert not virtualenv.evaluate_marker("python_full_version > '3.11.7' or extra == 'fancy'")
-    with pytest.raises(ParseError, match="python_version >>"):
-        virtualenv.evaluate_marker("python_version >> 3")
-
-
-@pytest.mark.parametrize(
-    "install",
-    ["uv pip install -p env", f"{sys.executable} -m pip --python env install"],
-    ids=["uv", "pip"],
-)
-def test_trash_retains_manual_edit_but_not_installed_packages(pip_repo, registry, install):
+def test_trash_retains_manual_edit_but_not_packages_that_setup_installed(pip_repo):
     worktree = create_ready_worktree(pip_repo, "task")
     module = next(worktree.path.glob("env/lib/*/site-packages/tool.py"))
     module.write_text("# edited\n")
     worktree.commit({"requirements.txt": "left==2.0\nextra\n"})
-    worktree.run_shell(f"{install} -q --index-url {registry}/simple -r requirements.txt")
+    assert worktree.run_json("setup")["ready"]
     assert list_retained_paths(pip_repo, worktree) == [str(module.relative_to(worktree))]
 
 
@@ -319,3 +268,36 @@ def test_trash_retains_manual_install_of_declared_package(pip_repo, arguments):
     wheel.write_bytes(build_wheel("left", "1.0", ["deep"], "# a local build\n"))
     worktree.run_shell(f"uv pip install -qp env --no-deps --reinstall {arguments}")
     assert any(path.endswith("/left.py") for path in list_retained_paths(pip_repo, worktree))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_requirements_file_with_bom_and_crlf_is_selected(pip_repo, encoding):
+    text = "Tool>=1 \\\r\n  # café\r\nnative; os_name == 'nt'\r\n"
+    (pip_repo / "requirements-dev.txt").write_bytes(text.encode(encoding))
+    assert detect_project(pip_repo).find_install_options(None) == ["file:requirements-dev.txt"]
+
+
+def test_checks_keep_an_extra_that_a_merge_has_extended(repo, registry):
+    (text,) = build_pyproject(registry, "uv").values()
+    repo.write_files({"pyproject.toml": text})
+    repo.run_shell("uv sync -q --extra fancy")
+    repo.configure('[merge]\nchecks = [".venv/bin/fancy && test ! -e .venv/bin/docs"]')
+    extended = {"pyproject.toml": text.replace('["fancy"]', '["fancy", "extra"]')}
+    commit_on_branch(repo, "extend", extended, "uv lock -q")
+    commit_on_branch(repo, "later", {"notes.txt": ""})
+    assert (
+        "Run `uv sync --extra=fancy`" in repo.run_json("merge", "extend")["results"][0]["message"]
+    )
+    repo.run_wtt("merge", "later")
+
+
+def test_check_rebuilds_the_project_although_pyproject_is_unchanged(repo, registry):
+    (text,) = build_pyproject(registry, "uv").values()
+    text = text.replace('version = "1"', 'version = "1"\nreadme = "docs/index.md"')
+    repo.write_files({"pyproject.toml": text, "docs/index.md": ""})
+    repo.run_shell("uv sync -q")
+    repo.configure('[merge]\nchecks = [".venv/bin/app"]')
+    commit_on_branch(repo, "good", {"src/app/other.py": ""})
+    commit_on_branch(repo, "renamed", {}, "git mv docs/index.md docs/home.md")
+    repo.run_wtt("merge", "good")
+    assert repo.run_json("merge", "renamed", status=1)["results"][0]["reason"] == "not-ready"

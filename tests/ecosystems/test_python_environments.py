@@ -16,7 +16,6 @@ from tests.ecosystems.helpers import (
 )
 from tests.ecosystems.test_python import CODE, build_pyproject
 from tests.support import Checkout, require_program, run_program
-from worktree_tools.ecosystems.directories import find_reproducible_paths
 from worktree_tools.ecosystems.environment import isolate_environment
 
 MODULE = "src/app/__init__.py"
@@ -35,7 +34,7 @@ def run_in_environment(worktree, command):
     return worktree.run_shell(f'eval "$(wtt env)"; {command}').stdout
 
 
-@pytest.mark.parametrize("location", ["active", "virtualenvwrapper", "pyenv", "poetry"])
+@pytest.mark.parametrize("location", ["active", "virtualenvwrapper", "pyenv", "poetry", "redirect"])
 def test_project_with_external_environment_gets_own_one(
     repo, registry, home, monkeypatch, location
 ):
@@ -47,6 +46,7 @@ def test_project_with_external_environment_gets_own_one(
     else:
         directories = {
             "active": "envs",
+            "redirect": "envs",
             "virtualenvwrapper": ".virtualenvs",
             "pyenv": ".pyenv/versions",
         }
@@ -55,6 +55,8 @@ def test_project_with_external_environment_gets_own_one(
         if location == "active":
             monkeypatch.setenv("VIRTUAL_ENV", str(virtualenv))
             monkeypatch.setenv("PATH", str(virtualenv / "bin"), os.pathsep)
+        elif location == "redirect":
+            repo.write_files({".venv": f"{virtualenv}\n", ".git/info/exclude": ".venv\n"})
         elif location == "pyenv":
             repo.write_files({".python-version": "work\n"})
         else:
@@ -73,10 +75,8 @@ def test_project_with_external_environment_gets_own_one(
     assert list_retained_paths(repo, worktree) == [".venv/bin/activate.fish"]
 
 
-@pytest.mark.parametrize("setup_command", [None, ".venv/bin/left", "uv venv --no-project"])
-def test_setup_command_runs_after_install_unless_it_creates_environment(
-    repo, registry, home, monkeypatch, setup_command
-):
+@pytest.mark.parametrize("setup_command", [None, ".venv/bin/left"])
+def test_setup_command_runs_after_install(repo, registry, home, monkeypatch, setup_command):
     monkeypatch.setenv("UV_EXTRA_INDEX_URL", f"{registry}/simple")
     repo.commit({"requirements.txt": "left\n", "test_app.py": "def test_app(): import left\n"})
     virtualenv, packages = home / ".virtualenvs/work", "left" if setup_command else "left pytest"
@@ -115,9 +115,7 @@ def test_conda_project_gets_own_prefix(repo, registry, home, monkeypatch):
     worktree.commit({"environment.yml": f"{environment_file}  - six  # A comment, with a comma.\n"})
     assert worktree.run_json("setup")["ready"]
     run_in_environment(worktree, "python -c 'import six'")
-    paths = ["lib/python3.14/site-packages/six.py", "notes.txt"]
     worktree.write_files({".conda/notes.txt": "mine"})
-    assert find_reproducible_paths(worktree / ".conda", paths) == {paths[0]}
     worktree.commit()
     assert list_retained_paths(repo, worktree) == [".conda/notes.txt"]
 
@@ -179,30 +177,6 @@ def test_extension_module_is_built_from_source_of_worktree(repo):
     command = ".venv/bin/python -Bc 'import app.native as n; print(n.__doc__)'"
     assert worktree.run_shell(command).stdout == "changed\n"
     assert repo.run_shell(command).stdout == "original\n"
-
-
-def test_record_proves_only_unedited_files_of_declared_packages(repo, registry):
-    repo.commit({"requirements.txt": "left\n"})
-    repo.run_shell(f"uv venv -q; uv pip install -q --default-index {registry}/simple left adhoc")
-    site = next(repo.path.glob(".venv/lib/*/site-packages")).relative_to(repo / ".venv")
-    (repo / f".venv/{site}/left.py").unlink()
-    repo.write_files({f".venv/{site}/left.py": "# edited\n"})
-    paths = [f"{site}/{name}.py" for name in ("left", "deep", "adhoc")] + [
-        "bin/activate",
-        "bin/left",
-    ]
-    metadata = {f"{site}/{name}-1.0.dist-info/METADATA" for name in ("deep", "adhoc")}
-    metadata.add(f"{site}/left-2.0.dist-info/METADATA")
-    proven_paths = find_reproducible_paths(repo / ".venv", [*paths, *metadata]) - metadata
-    assert proven_paths == {f"{site}/deep.py", "bin/left"}
-
-
-def test_record_proves_nothing_for_other_version_or_origin(repo, registry):
-    repo.commit({"requirements.txt": "Left == 1.0\ndeep\nextra==1.0\n"})
-    wheel_url = f"{registry}/deep-1.0-py3-none-any.whl"
-    repo.run_shell(f"uv venv -q; uv pip install -qi {registry}/simple left==2.0 extra {wheel_url}")
-    paths = ["bin/left", "bin/deep", "bin/extra"]
-    assert find_reproducible_paths(repo / ".venv", paths) == {"bin/extra"}
 
 
 def test_init_uses_virtualenv_that_pip_installed_beside_uv_lockfile(repo, registry):

@@ -25,3 +25,32 @@ def test_switch_to_untrusted_commit_installs_nothing(custom_app):
     worktree.run_git("switch", "fix")
     assert is_ready(custom_app, "fix")
     assert list_installs(custom_app) == ["fix"]
+
+
+@pytest.mark.parametrize("operation", ["git merge --no-edit main", "wtt sync"])
+def test_command_with_paths_runs_again_only_when_those_change(repo, operation):
+    repo.commit({"migrations/1": ""})
+    repo.configure(
+        '[worktree]\nsetup = [{ run = "ls migrations >>.env.log", paths = ["migrations"] }]'
+    )
+    repo.run_wtt("install")
+    worktree = repo.create_worktree("fix")
+    for path in ("unrelated", "migrations/2"):
+        repo.commit({path: ""})
+        worktree.run_shell(operation)
+    assert (worktree / ".env.log").read_text().split() == ["1", "1", "2"]
+    assert is_ready(repo, "fix")
+
+
+def test_setup_all_runs_a_new_command_in_every_trusted_worktree(repo):
+    worktrees = [repo.create_worktree(name) for name in ("one", "two")]
+    commit = repo.run_git("commit-tree", "-p", "HEAD", "-m", "fork", "HEAD^{tree}")
+    fork = repo.create_worktree("fork", "--from", commit)
+    repo.configure('[worktree]\nsetup = ["touch .env.ran"]')
+    results = repo.run_json("setup", "--all")["worktrees"]
+    assert {row["branch"]: row["ready"] for row in results} == {
+        "one": True,
+        "two": True,
+        "fork": False,
+    }
+    assert [(w / ".env.ran").exists() for w in (*worktrees, fork)] == [True, True, False]

@@ -70,18 +70,6 @@ def test_partly_tracked_dependencies_that_work_in_the_source_are_not_ready(npm_a
     assert Checkout(result["path"]).run_git("status", "--porcelain") == ""
 
 
-def test_lifecycle_scripts_run_although_a_workspace_member_has_tracked_packages(npm_app):
-    package = json.loads((npm_app / "package.json").read_text())
-    package |= {"workspaces": ["member"], "scripts": {"prepare": "touch .env.generated"}}
-    npm_app.write_files({"package.json": json.dumps(package), "member/package.json": "{}"})
-    npm_app.run_shell("npm install --ignore-scripts; mkdir member/node_modules")
-    npm_app.run_shell("touch member/node_modules/fixture.js; git add -f member")
-    npm_app.commit()
-    worktree = npm_app.create_worktree("fix")
-    assert (worktree / ".env.generated").exists()
-    assert worktree.run_git("status", "--porcelain") == ""
-
-
 def test_no_install_runs_into_a_directory_that_is_not_ignored(repo):
     repo.commit({".gitignore": "", "package.json": LEFT_PACKAGE})
     result = repo.run_json("new", "fix")
@@ -96,6 +84,7 @@ def test_missing_manager_is_named_in_the_finding(repo, tmp_path):
     assert not result["ready"]
     assert "exit 127" in result["findings"][0]["message"]
     assert "not found" in result["findings"][0]["message"]
+    assert "add it to PATH" in result["findings"][0]["message"]
 
 
 def test_declared_dependencies_without_lockfile_or_install_are_installed(npm_app):
@@ -138,7 +127,7 @@ def test_damaged_lockfile_is_named_and_left_unchanged(npm_app):
     commit_on_branch(npm_app, "fix", {"package-lock.json": "{"})
     result = npm_app.run_json("new", "fix")
     assert not result["ready"]
-    assert "package-lock.json" in result["findings"][-1]["message"]
+    assert "package-lock.json" in result["findings"][0]["message"]
     assert Checkout(result["path"]).run_git("status", "--porcelain") == ""
 
 
@@ -188,3 +177,33 @@ def test_path_dependency_on_sibling_directory_resolves_or_is_reported(repo):
     (repo / "../app-worktrees/store").mkdir()
     result = repo.run_json("setup", "fix")
     assert get_finding_codes(result) == {"../store": "points-elsewhere"}
+
+
+def test_update_that_was_killed_starts_from_nothing(npm_app, tmp_path):
+    worktree = npm_app.create_worktree("fix")
+    worktree.commit({".nvmrc": "26"})
+    npm_app.write_files({"../bin/npm": "#!/bin/sh\nrm node_modules/left/index.js; kill -9 $$"})
+    (tmp_path / "bin/npm").chmod(0o755)
+    environment = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+    assert not worktree.run_json("setup", env=environment)["ready"]
+    assert worktree.run_json("setup")["ready"]
+    assert read_version(worktree) == "1.0.0"
+
+
+def test_update_without_network_keeps_the_packages_and_can_be_repeated(npm_app):
+    worktree = npm_app.create_worktree("fix")
+    worktree.run_shell("npm install --package-lock-only extra")
+    result = worktree.run_json("setup", env={"npm_config_offline": "true"})
+    assert "ENOTCACHED" in result["findings"][0]["message"]
+    assert (result["ready"], read_version(worktree)) == (False, "1.0.0")
+    assert worktree.run_json("setup")["ready"]
+    assert read_version(worktree, "extra") == "1.0.0"
+
+
+def test_merge_names_the_command_only_if_it_makes_the_main_checkout_stale(npm_app):
+    npm_app.create_worktree("notes").commit({"notes": ""})
+    upgrade = npm_app.create_worktree("upgrade")
+    upgrade.run_shell("npm install extra; git commit -am upgrade")
+    assert "stale" not in npm_app.run_json("merge", "notes")["results"][0]["message"]
+    message = npm_app.run_json("merge", "upgrade")["results"][0]["message"]
+    assert "are now stale. Run `npm install`." in message

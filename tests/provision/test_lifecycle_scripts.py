@@ -35,14 +35,12 @@ def test_operation_that_changes_only_a_script_input_runs_the_script_once(
     worktree.run_shell(command)
     assert read_runs(worktree) == "12"
     assert is_ready(npm_app, None if "detach" in command else "fix")
-    assert not (worktree / ".wtt-backup").exists()
 
 
 def test_own_commits_neither_run_the_script_nor_make_the_worktree_stale(npm_app, worktree):
     worktree.commit({"schema": "2"})
     worktree.commit({"work": ""})
     worktree.run_shell("git commit --amend -m work; git reset HEAD^; git add -A; git commit -m x")
-    worktree.run_shell("git rebase --force-rebase --committer-date-is-author-date --signoff main")
     assert is_ready(npm_app, "fix")
     assert read_runs(worktree) == "1"
     worktree.run_git("switch", "--detach", "main")  # The author may have generated from "2".

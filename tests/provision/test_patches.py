@@ -31,17 +31,13 @@ def remove_patch(checkout):
     checkout.run_shell("git rm -r patches; git commit -m unpatch")
 
 
-def test_changed_patch_is_applied_at_once_and_hand_edits_are_kept(patched_app):
+def test_changed_patch_is_applied_at_once(patched_app):
     patched_app.run_wtt("install")
     worktree = patched_app.create_worktree("fix")
-    worktree.write_files({"node_modules/deep/index.js": "module.exports = 'edited'"})
-    worktree.run_shell("echo // note >>node_modules/left/index.js")
     patched_app.commit({PATCH_PATH: format_patch("changed")})
     worktree.run_git("merge", "main")
     assert is_ready(patched_app, "fix")
-    assert (read_version(worktree), read_version(worktree, "deep")) == ("changed", "edited")
-    [backup] = worktree.path.glob(".wtt-backup/**/*.js")
-    assert backup.read_text().endswith("'patched';\n// note\n")
+    assert read_version(worktree) == "changed"
 
 
 def test_removed_patch_is_reverted_by_setup_without_a_backup(patched_app):
@@ -61,19 +57,3 @@ def test_patch_made_in_the_worktree_is_reverted_by_a_switch(npm_app):
     worktree.run_git("apply", PATCH_PATH)
     worktree.run_git("switch", "--detach", "main")
     assert read_version(worktree) == "1.0.0"
-
-
-def test_source_that_still_contains_a_removed_patch_is_not_copied(patched_app):
-    remove_patch(patched_app)
-    set_scripts(patched_app, {}, {})
-    assert read_version(patched_app.create_worktree("before")) == "1.0.0"
-    assert read_version(patched_app) == "patched"
-    patched_app.run("npm", "ci")
-    assert patched_app.run_json("new", "after")["placed"][0]["path"] == "node_modules"
-
-
-def test_source_is_copied_if_a_patch_was_renamed_or_its_reflog_names_a_pruned_commit(patched_app):
-    patched_app.run_shell(f"git mv {PATCH_PATH} patches/renamed.patch; git commit -m rename")
-    reflog = patched_app / ".git/logs/HEAD"
-    reflog.write_text(f"{'1' * 40} {'2' * 40} a <a> 1 +0000\tcommit: x\n{reflog.read_text()}")
-    assert patched_app.run_json("new", "fix")["placed"][0]["path"] == "node_modules"

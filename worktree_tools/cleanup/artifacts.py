@@ -105,7 +105,7 @@ def _remove_dependencies(worktree: Worktree, relative_paths: Sequence[str]) -> N
     record = metadata.load_setup_record(paths) or metadata.SetupRecord()
     message = f"Its dependencies were freed. Run `{format_wtt_command('setup', worktree.path)}`."
     failures = (Finding(FindingCode.STALE, relative_paths[0], None, message),)
-    metadata.save_setup_record(paths, record._replace(passed_commands=(), failures=failures))
+    metadata.save_setup_record(paths, record._replace(step_keys={}, failures=failures))
     staging_directory = create_ignored_directory(worktree.path / STAGING_DIRECTORY_NAME)
     for index, path in enumerate(relative_paths):
         (worktree.path / path).rename(staging_directory / str(index))

@@ -142,7 +142,7 @@ SETTINGS = {
     "worktree.link": ("link_patterns", _PATHS),
     "worktree.env": ("env_templates", _ENVIRONMENT),
     "worktree.shared_databases": ("shared_databases", _VARIABLE_NAMES),
-    "worktree.setup": ("setup_commands", _COMMANDS),
+    "worktree.setup": ("setup_commands", _CHECKS),
     "worktree.teardown": ("teardown_commands", _COMMANDS),
     "worktree.spares": ("spare_count", ValueType("a whole number, 0 or more", _is_count)),
     "worktree.spare_budget": ("spare_budget_bytes", _SIZE),

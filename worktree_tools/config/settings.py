@@ -23,8 +23,11 @@ class Workflow(StrEnum):
 
 
 class Check(NamedTuple):
+    """An entry of `merge.checks` or of `worktree.setup`."""
+
     command: str
-    path_patterns: tuple[str, ...] = ()  # If empty, the check runs for every merge.
+    # If empty, a check runs for every merge, and a setup command once in each worktree.
+    path_patterns: tuple[str, ...] = ()
 
 
 class CustomDependency(NamedTuple):
@@ -44,7 +47,7 @@ class Config(NamedTuple):
     link_patterns: tuple[str, ...] = ()
     env_templates: Mapping[str, str] = frozendict()
     shared_databases: tuple[str, ...] = ()  # The names of variables.
-    setup_commands: tuple[str, ...] = ()
+    setup_commands: tuple[Check, ...] = ()
     teardown_commands: tuple[str, ...] = ()
     spare_count: int | None = None  # None means that recent demand decides.
     spare_budget_bytes: int = 2 * 10**9

@@ -1,1 +1,1 @@
-"""Package managers: what they install, and how to verify, relocate and update it."""
+"""Package managers: where they install, the commands that run them, and how to relocate a copy."""

@@ -1,11 +1,24 @@
-"""Go, Maven and Gradle, which keep dependencies in a shared cache that needs no copy."""
+"""Tools that need no install step, and tools that only the configuration describes."""
 
-import os
+import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+lazy import glob
 
-from worktree_tools.ecosystems.base import BuildTool, MarkerFiles, list_outermost_roots
+from worktree_tools.ecosystems.base import MarkerFiles, Project, list_outermost_roots
+from worktree_tools.hashing import hash_values
+lazy from worktree_tools.ecosystems.toolchain import identify_program
+
+
+class BuildTool(Project):
+    """A tool that fetches its dependencies in every build, so there is nothing to install."""
+
+    is_locked = False
+    has_install_step = False
+
+    def list_manifest_paths(self) -> list[str]:
+        return []
 
 
 class Go(BuildTool):
@@ -16,17 +29,10 @@ class Go(BuildTool):
         text = "\n".join(map(self.read_file, ("go.mod", "go.work")))
         return map(self.join_path, re.findall(r'[\s"](\.\./[^\s"]+)', text))
 
-    def propose_checks(self) -> list[str]:
-        return ["go vet ./...", "go test ./..."]
-
 
 class Maven(BuildTool):
     manager = "maven"
     lockfile_name = "pom.xml"
-
-    def propose_checks(self) -> list[str]:
-        # `install` would publish the branch's artifacts to the cache that all checkouts share.
-        return [f"{_select_wrapper(self.directory, 'mvnw', 'mvn')} --batch-mode verify"]
 
 
 class Gradle(BuildTool):
@@ -37,9 +43,61 @@ class Gradle(BuildTool):
         text = "\n".join(map(self.read_file, ("settings.gradle", "settings.gradle.kts")))
         return map(self.join_path, re.findall(r"""includeBuild[ (]*["']([^"']+)""", text))
 
-    def propose_checks(self) -> list[str]:
-        # A daemon would be terminated with the check, perhaps while it serves another checkout.
-        return [f"{_select_wrapper(self.directory, 'gradlew', 'gradle')} --no-daemon check"]
+
+class CMake(BuildTool):
+    manager = "cmake"
+    lockfile_name = "CMakeLists.txt"
+
+
+class CustomProject(Project):
+    """An entry of `worktree.dependencies`: a directory, its input files and an install command."""
+
+    manager = "custom"
+
+    def __init__(
+        self, checkout: Path, source: Path, *, path: str, inputs: Sequence[str], command: str
+    ) -> None:
+        super().__init__(checkout, source, ".")
+        self._path = posixpath.normpath(path)
+        self._input_patterns = inputs
+        self._install_command = command
+        self.lockfile_name = inputs[0] if inputs else self._path
+
+    @property
+    def identifier(self) -> str:
+        return f"{self.manager}:{self._path}"
+
+    def list_manifest_paths(self) -> list[str]:
+        paths = []
+        for pattern in map(posixpath.normpath, self._input_patterns):
+            paths.append(pattern)
+            for suffixed_pattern in (pattern, f"{pattern}/**"):
+                paths += glob.glob(suffixed_pattern, root_dir=self.checkout, recursive=True)
+        return [path for path in paths if not f"{path}/".startswith(f"{self._path}/")]
+
+    def list_referenced_paths(self) -> list[str]:
+        return []
+
+    def compute_input_digest(self) -> str:
+        return hash_values(super().compute_input_digest(), self._install_command)
+
+    def describe_toolchain(self, environment: Mapping[str, str]) -> str:
+        words = (word for word in self._install_command.split() if "=" not in word)
+        program = next(words, "")
+        return "" if "/" in program else identify_program(program, environment, self.checkout)
+
+    def has_only_third_party_packages(self) -> bool:
+        """The configuration declares every file of the repository that the command reads."""
+        return True
+
+    def list_install_directories(self) -> list[str]:
+        return [self._path]
+
+    def list_state_paths(self) -> list[str]:
+        return []
+
+    def build_install_command(self, options: Sequence[str]) -> str:
+        return self._install_command
 
 
 def detect_go_projects(checkout: Path, source: Path, marker_files: MarkerFiles) -> list[Go]:
@@ -54,7 +112,12 @@ def detect_gradle_projects(checkout: Path, source: Path, marker_files: MarkerFil
     return [Gradle(checkout, source, root) for root in list_outermost_roots(marker_files)]
 
 
-def _select_wrapper(directory: Path, wrapper: str, program: str) -> str:
-    if not (directory / wrapper).is_file():
-        return program
-    return f"./{wrapper}" if os.access(directory / wrapper, os.X_OK) else f"sh {wrapper}"
+def detect_cmake_projects(checkout: Path, source: Path, marker_files: MarkerFiles) -> list[CMake]:
+    """Skip a project that a Python build backend or cmake-js configures."""
+    projects = (CMake(checkout, source, root) for root in list_outermost_roots(marker_files))
+    return [
+        project
+        for project in projects
+        if "build-backend" not in project.read_file("pyproject.toml")
+        and "cmake-js" not in project.read_file("package.json")
+    ]

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from worktree_tools.ecosystems.base import BuildTool, MarkerFiles, compute_closure
+from worktree_tools.ecosystems.base import MarkerFiles, compute_closure
+from worktree_tools.ecosystems.build_tools import BuildTool
 from worktree_tools.ecosystems.parsing import read_bytes, read_text
-from worktree_tools.ecosystems.relocation import (
+from worktree_tools.ecosystems.relocation.rewriter import (
     InstallDirectory,
     Location,
     PathRewriter,
@@ -47,12 +48,6 @@ class Cargo(BuildTool):
 
     def build_lock_command(self) -> str:
         return "cargo update --workspace"
-
-    def propose_checks(self) -> list[str]:
-        return ["cargo test --workspace" if _is_workspace(self.directory) else "cargo test"]
-
-    def propose_cached_paths(self) -> list[str]:
-        return [self.join_path("target")]
 
 
 class CargoTarget(InstallDirectory):

@@ -1,33 +1,26 @@
 """Operations on an installed directory, dispatched on the layout that it has."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from worktree_tools.ecosystems.bundler import GemDirectory
 from worktree_tools.ecosystems.cargo import CargoTarget
-from worktree_tools.ecosystems.cmake import CMakeBuild
-from worktree_tools.ecosystems.composer import ComposerVendor
-from worktree_tools.ecosystems.node.node_modules import NODE_MODULES, NodeModules
-from worktree_tools.ecosystems.node.pnp import PnpMap, YarnData
-from worktree_tools.ecosystems.parsing import call_or_default
-from worktree_tools.ecosystems.python.conda_prefix import CondaPrefix
-from worktree_tools.ecosystems.python.virtualenv_directory import VirtualenvDirectory
-from worktree_tools.ecosystems.relocation import InstallDirectory, Location, PathRewriter
-
-_LAYOUTS = (
-    NodeModules,
-    PnpMap,
-    YarnData,
-    VirtualenvDirectory,
-    CondaPrefix,
-    CargoTarget,
-    CMakeBuild,
-    ComposerVendor,
-    GemDirectory,
+from worktree_tools.ecosystems.parsing import read_text
+from worktree_tools.ecosystems.relocation.node import NODE_MODULES, NodeModules, PnpMap, YarnData
+from worktree_tools.ecosystems.relocation.python import CondaPrefix, VirtualenvDirectory
+from worktree_tools.ecosystems.relocation.rewriter import (
+    InstallDirectory,
+    Location,
+    PathRewriter,
+    quote_for_string_literal,
+    quote_nothing,
 )
 
+_COMPOSER_GENERATED_FILE = (
+    r"autoload\.php|composer/((autoload_\w+|platform_check|installed)\.php|installed\.json)"
+)
 # How deep to search a directory of no known layout. Build directories and environments are near
 # the top, as in out/build/debug or .tox/py311, and the caller supplies the deeper symlinks.
 _MAX_SEARCH_DEPTH = 4
@@ -53,14 +46,6 @@ def build_disposable_filter(directory: Path) -> Callable[[str], bool]:
     """Return a predicate that accepts the caches and the build output in `directory`."""
     layout = _open(directory)
     return lambda path: "__pycache__" in path.split("/") or layout.is_disposable(path)
-
-
-def find_reproducible_paths(directory: Path, inner_paths: Iterable[str]) -> set[str]:
-    """Return the `inner_paths` that a locked install writes, according to the manager's records.
-
-    This reads their content, and the lockfile in an ancestor of `directory`.
-    """
-    return call_or_default(lambda: _open(directory).find_reproducible_paths(set(inner_paths)), set)
 
 
 def relocate_copy(
@@ -110,6 +95,71 @@ class _Symlink(InstallDirectory):
         if is_installation and not rewriter.is_in_worktree(target):
             return f"{name} is a link to {target}, which other checkouts share"
         return None
+
+
+class ComposerVendor(InstallDirectory):
+    def is_recognized(self) -> bool:
+        return os.path.isfile(f"{self.path}/composer/installed.json")
+
+    def is_disposable(self, inner_path: str) -> bool:
+        return re.fullmatch(_COMPOSER_GENERATED_FILE, inner_path) is not None
+
+    def relocate_paths(self, rewriter: PathRewriter) -> None:
+        for entry in self.location.join("composer").list_entries():
+            if entry.name.endswith(".php") and self.is_disposable(f"composer/{entry.name}"):
+                rewriter.rewrite_file(entry.path, quote_for_string_literal)
+        for link in self._list_package_links():
+            rewriter.retarget_symlink(link)
+
+    def find_external_reference(self, rewriter: PathRewriter) -> str | None:
+        return rewriter.find_external_link(self._list_package_links())
+
+    def _list_package_links(self) -> list[Location]:
+        vendors = (self.location.join(entry.name) for entry in self.location.list_entries())
+        return [link for vendor in vendors for link in vendor.list_symlinks()]
+
+
+class GemDirectory(InstallDirectory):
+    def is_recognized(self) -> bool:
+        versions = self.location.join("ruby").list_entries()
+        return any(os.path.isdir(f"{entry.path}/specifications") for entry in versions)
+
+    def relocate_paths(self, rewriter: PathRewriter) -> None:
+        """The clone of a git gem fetches from Bundler's cache, by absolute path."""
+        for path in Path(self.path).glob("ruby/*/bundler/gems/*/.git/config"):
+            rewriter.rewrite_file(str(path), quote_nothing)
+
+
+class CMakeBuild(InstallDirectory):
+    """CMake writes absolute paths throughout a build directory, so a copy is unusable."""
+
+    is_dependencies = False
+
+    def is_recognized(self) -> bool:
+        return os.path.isfile(f"{self.path}/CMakeCache.txt")
+
+    def find_external_reference(self, rewriter: PathRewriter) -> str | None:
+        for line in read_text(f"{self.path}/CMakeCache.txt").splitlines():
+            path = line.partition("=")[2]
+            if (
+                line.startswith("CMAKE_HOME_DIRECTORY:") and rewriter.is_in_other_checkout(path)
+            ) or (line.startswith("CMAKE_CACHEFILE_DIR:") and not rewriter.is_in_worktree(path)):
+                name = self.location.relative_path
+                return f"{name} is a CMake build directory that was configured for {path}"
+        return None
+
+
+_LAYOUTS = (
+    NodeModules,
+    PnpMap,
+    YarnData,
+    VirtualenvDirectory,
+    CondaPrefix,
+    CargoTarget,
+    CMakeBuild,
+    ComposerVendor,
+    GemDirectory,
+)
 
 
 def _identify_layout(location: Location) -> InstallDirectory | None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from worktree_tools.ecosystems.cargo import isolate_cargo_output
-from worktree_tools.ecosystems.python.activation import activate_own_environment
+from worktree_tools.ecosystems.python.environments import activate_own_environment
 
 # Their entries may name another checkout.
 PATH_LIST_VARIABLES = frozenset(

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from worktree_tools.ecosystems.base import MarkerFiles, Project
 lazy from worktree_tools.ecosystems.build_tools import (
+    detect_cmake_projects,
     detect_go_projects,
     detect_gradle_projects,
     detect_maven_projects,
 )
-lazy from worktree_tools.ecosystems.bundler import detect_bundler_projects
 lazy from worktree_tools.ecosystems.cargo import detect_cargo_projects
-lazy from worktree_tools.ecosystems.cmake import detect_cmake_projects
-lazy from worktree_tools.ecosystems.composer import detect_composer_projects
-lazy from worktree_tools.ecosystems.node.detection import detect_node_projects
-lazy from worktree_tools.ecosystems.python.detection import detect_python_projects
+lazy from worktree_tools.ecosystems.node import detect_node_projects
+lazy from worktree_tools.ecosystems.php import detect_composer_projects
+lazy from worktree_tools.ecosystems.python.managers import detect_python_projects
+lazy from worktree_tools.ecosystems.ruby import detect_bundler_projects
 
 type Detector = Callable[[Path, Path, MarkerFiles], Sequence[Project]]
 
@@ -35,7 +35,7 @@ _DETECTORS: dict[tuple[str, ...], Callable[[], Detector]] = {
     ("CMakeLists.txt",): lambda: detect_cmake_projects,
     ("go.mod",): lambda: detect_go_projects,
     ("pom.xml",): lambda: detect_maven_projects,
-    (*("settings.gradle", "settings.gradle.kts", "build.gradle", "build.gradle.kts"),): lambda: (
+    ("settings.gradle", "settings.gradle.kts", "build.gradle", "build.gradle.kts"): lambda: (
         detect_gradle_projects
     ),
 }
@@ -64,6 +64,7 @@ def detect_projects(
     checkout: Path, tracked_paths: Iterable[str], source: Path | None = None
 ) -> list[Project]:
     """Return the projects in `checkout`, whose dependencies are copied from `source`."""
+    tracked_paths = sorted(tracked_paths)
     suffixes = tuple(pattern.rpartition("*")[2] for pattern in MARKER_PATTERNS)
     endings = {suffix[-4:] for suffix in suffixes}
     marker_paths = [
@@ -84,6 +85,8 @@ def detect_projects(
                 marker_files.setdefault(directory or ".", set()).add(name)
         if marker_files:
             projects += get_detector()(checkout, source or checkout, marker_files)
+    for project in projects:
+        project.tracked_paths = tracked_paths
     return projects
 
 

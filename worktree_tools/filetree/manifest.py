@@ -142,6 +142,20 @@ class Manifest:
             )
         return digest.hexdigest()
 
+    def compute_layout_digest(self) -> str:
+        """Return a digest that changes when an entry of the source is added, removed or replaced.
+
+        It reads only the signatures of directories, and omits those whose name starts with a dot
+        at the top, except a package store. Tools keep their caches there.
+        """
+        signatures = (
+            stored[0]
+            for prefix, stored in self._directories.items()
+            if prefix[:1] != "." or prefix.startswith((".pnpm/", ".bun/", ".store/"))
+            if not prefix.endswith("__pycache__/")
+        )
+        return hashlib.blake2b(b"".join(sorted(signatures)), digest_size=16).hexdigest()
+
     def replace_directories(
         self, records: Mapping[str, DirectoryRecord], *, is_cloned: bool
     ) -> Manifest:

@@ -21,7 +21,7 @@ from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.cache import ResultCache
 from worktree_tools.storage.records import NUMBER, STRING, define_record, define_sequence
 lazy from worktree_tools.ecosystems.toolchain import identify_program
-lazy from worktree_tools.provision.dependencies.provisioning_key import compute_provisioning_key
+lazy from worktree_tools.provision.check_setup import compute_provisioning_key
 
 # Callers that arrive one after another share one run on a failing target. Its failure may be
 # intermittent, so the record expires soon.
@@ -164,7 +164,7 @@ def _compute_conditions_key(snapshot: RepositorySnapshot) -> str:
 def _identify_toolchain(snapshot: RepositorySnapshot, search_path: str) -> list[object]:
     """Identify the programs outside the worktrees that the commands can start."""
     config = snapshot.config
-    commands = " ".join([*config.setup_commands, *(check.command for check in config.checks)])
+    commands = " ".join(entry.command for entry in (*config.setup_commands, *config.checks))
     names = sorted({*_TOOLCHAIN_PROGRAMS, *re.findall(r"[\w./+-]+", commands)})
     directories = list(filter(os.path.isabs, search_path.split(os.pathsep)))
     environment = build_caller_environment() | {"PATH": os.pathsep.join(directories)}

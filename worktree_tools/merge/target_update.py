@@ -28,6 +28,7 @@ from worktree_tools.trash.exemption import (
     is_exempt_from_automatic_cleanup,
     set_automatic_cleanup_exemption,
 )
+lazy from worktree_tools.provision.readiness import describe_outdated_dependencies
 
 _GIT_LOCK_TIMEOUT_SECONDS = 3.0  # An editor's `git status` holds the index for much less.
 _MAX_UPDATE_SECONDS = 60.0
@@ -201,7 +202,13 @@ def _complete_or_roll_back(
         problem = checkout and update_submodules_to_pins(
             snapshot, checkout, update.old_commit, progress=progress
         )
-        for request, result in _append_message(update.results, f"\n{problem}" if problem else ""):
+        notes = [problem]
+        if checkout and checkout == snapshot.source:
+            notes.append(
+                describe_outdated_dependencies(snapshot, update.old_commit, update.new_commit)
+            )
+        text = "".join(f"\n{note}" for note in notes if note)
+        for request, result in _append_message(update.results, text):
             QueueStore(snapshot).publish_result(request, result)
     if is_applied or _roll_back_update(snapshot.reload(), update):
         snapshot.paths.pending_target_update.unlink()

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from worktree_tools.ecosystems.parsing import Table, call_or_default, parse_toml, read_text
-from worktree_tools.ecosystems.python.activation import iterate_dedicated_environments
-from worktree_tools.ecosystems.python.virtualenv import list_virtualenv_names
+from worktree_tools.ecosystems.python.environments import (
+    iterate_dedicated_environments,
+    list_virtualenv_names,
+)
 from worktree_tools.proposals.base import Directory, Proposal
 
 _MANIFEST = (

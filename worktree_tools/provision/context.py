@@ -1,19 +1,25 @@
 """The state that the steps of one setup share, and the result that they produce."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from worktree_tools.ecosystems.base import Project
-from worktree_tools.git.index import TrackedPathSet, start_tracked_listing
+from worktree_tools.git.index import TrackedPathSet, start_ignored_listing, start_tracked_listing
+from worktree_tools.git.runner import PendingResult
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.process.spawning import format_wtt_command
-from worktree_tools.progress import ProgressReporter
+from worktree_tools.progress import NULL_REPORTER, ProgressReporter
 from worktree_tools.provision import metadata
-from worktree_tools.provision.dependencies.projects import ProjectListing, detect_checkout_projects
-from worktree_tools.provision.findings import Finding, FindingCode
+from worktree_tools.provision.dependencies.projects import (
+    ProjectListing,
+    detect_checkout_projects,
+    select_active_projects,
+)
+from worktree_tools.provision.files.copy_plan import CopyPlanEntry
+from worktree_tools.provision.findings import Finding
 from worktree_tools.provision.metadata import InstallRecord, ProvisionedPath, SetupRecord
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import WorktreePaths
@@ -28,16 +34,20 @@ class SetupResult(NamedTuple):
 
 
 class SetupContext:
-    """Create it while holding the worktree's setup lock."""
+    """One run of the steps in one worktree. A run that writes needs the worktree's setup lock."""
 
     def __init__(
         self,
         snapshot: RepositorySnapshot,
         worktree: Worktree,
-        progress: ProgressReporter,
+        progress: ProgressReporter = NULL_REPORTER,
         check_cancelled: Callable[[], None] | None = None,
+        tracked_paths: TrackedPathSet | None = None,
     ) -> None:
-        self._tracked_listing = start_tracked_listing(worktree.git)
+        if tracked_paths is None:
+            self._tracked_listing = start_tracked_listing(worktree.git)
+        else:
+            self.tracked_paths = tracked_paths
         self.snapshot = snapshot
         self.worktree = worktree
         self.progress = progress
@@ -46,32 +56,56 @@ class SetupContext:
         self.checkouts = [other.path for other in snapshot.worktrees]
         self.paths = WorktreePaths(worktree.git_directory)
         self.record = metadata.load_setup_record(self.paths) or SetupRecord()
-        self.findings: list[Finding] = []
-        self.failures: list[Finding] = []  # Stored in the record, unlike `findings`.
-        self.fresh_copies: dict[Project, list[str]] = {}  # What this setup took from the source.
-        self.largest_copy_entry_count = 0
-        self.is_disposable = False  # True for the check worktree, which holds no user's files.
         self.retry_command = f"`{format_wtt_command('setup', worktree.path)}`"
+        self.findings: list[Finding] = []
+
+        # Set by the caller before the steps run.
+        self.is_check = False  # True for the check worktree, which holds no user's files.
+        self.refreshes_copies = False
+        self.ignored_listing: PendingResult[list[str]] | None = None  # Of the source.
+        self.copy_plan: Sequence[CopyPlanEntry] | None = None  # None means the default plan.
+        self.parked_caches: Sequence[str] = ()  # The `merge.cache` paths that were moved aside.
+
+        # Set by the steps.
+        self.fresh_copies: set[str] = set()  # The paths that this run took from the source.
+        self.installed_projects: set[Project] = set()  # Those whose manager need not run again.
+        self.largest_copy_entry_count = 0
+        self.backup: ExitStack | None = None  # Entered before the first command.
 
     @cached_property
     def tracked_paths(self) -> TrackedPathSet:
         return self._tracked_listing.wait()
 
     @cached_property
+    def source_ignored_paths(self) -> list[str]:
+        if not self.snapshot.source_path:
+            return []
+        return (self.ignored_listing or start_ignored_listing(self.snapshot.source_git)).wait()
+
+    @cached_property
     def projects(self) -> ProjectListing:
         return detect_checkout_projects(self.snapshot, self.checkout, self.tracked_paths)
+
+    @cached_property
+    def active_projects(self) -> list[Project]:
+        record = None if self.is_check else self.record
+        return select_active_projects(self.snapshot, self.projects.installable, record)
 
     def save_record(self, record: SetupRecord) -> None:
         if record != self.record:
             self.record = record
             metadata.save_setup_record(self.paths, record)
 
-    def get_install(self, project: Project) -> InstallRecord | None:
-        return self.record.installs.get(project.identifier)
+    def save_step_key(self, name: str, key: str) -> None:
+        keys = {**self.record.step_keys, name: key}
+        self.save_record(self.record._replace(step_keys={k: v for k, v in keys.items() if v}))
 
-    def save_install(self, project: Project, install: InstallRecord | None) -> None:
+    def get_install(self, project: Project) -> InstallRecord:
+        return self.record.installs.get(project.identifier, InstallRecord())
+
+    def save_install(self, project: Project, install: InstallRecord) -> None:
         installs = {**self.record.installs, project.identifier: install}
-        self.save_record(self.record._replace(installs={k: v for k, v in installs.items() if v}))
+        self.save_record(self.record._replace(installs=installs))
 
     def save_provisioned_path(self, entry: ProvisionedPath, written_files: Iterable[str]) -> None:
         others = (other for other in self.record.provisioned_paths if other.path != entry.path)
@@ -86,17 +120,8 @@ class SetupContext:
         digest = self.record.file_digests.get(path)
         return digest is not None and digest == metadata.compute_file_digest(self.checkout / path)
 
-    @contextmanager
-    def mark_unfinished(self) -> Iterator[None]:
-        """Keep the worktree from being ready until the block has completed, even after a kill."""
-        message = f"Setup has not finished. If it is not running, run {self.retry_command}."
-        unfinished = Finding(FindingCode.SETUP_FAILED, None, None, message)
-        self.save_record(self.record._replace(failures=(unfinished,)))
-        yield
-        self.save_record(self.record._replace(failures=tuple(self.failures)))
-
     def build_result(self, problems: Iterable[Finding]) -> SetupResult:
-        findings = tuple(dict.fromkeys([*self.findings, *self.failures, *problems]))
+        findings = tuple(dict.fromkeys([*self.findings, *self.record.failures, *problems]))
         is_ready = not any(finding.blocks_readiness for finding in findings)
         paths = self.record.provisioned_paths
         return SetupResult(self.checkout, self.worktree.branch, is_ready, paths, findings)

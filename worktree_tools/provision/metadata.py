@@ -3,17 +3,22 @@
 import os
 import stat
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 lazy import hashlib
 
 from worktree_tools.fs import stat_if_exists
+from worktree_tools.hashing import hash_values
 from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.storage import records
-from worktree_tools.storage.paths import WorktreePaths
+from worktree_tools.storage.paths import WorktreePaths, hash_path
 from worktree_tools.storage.records import BOOLEAN, STRING
 
+PASSED_KEY = "passed"  # The key of a setup command that depends on no path.
+# Recorded while a manager runs. It equals no patch, so a killed install starts from nothing.
+UNKNOWN_PATCH_DIGEST = "unknown"
 _MAX_DIGEST_BYTES = 16 << 20
 
 
@@ -34,30 +39,37 @@ class ProvisionedPath(NamedTuple):
 
 
 class InstallRecord(NamedTuple):
-    """The inputs that a project's installed files came from. Empty while an install runs."""
+    """What an install left behind, which the key of its step cannot express."""
 
-    input_digest: str = ""
-    patch_digest: str = ""  # One word for each patch.
-    # The mismatch that the parser reports for a successful locked install: a false positive.
-    accepted_reason: str | None = None
-    lifecycle_commit: str | None = None  # HEAD when the project's lifecycle scripts last ran.
-    is_initial: bool = False  # True until an install from nothing has succeeded.
-    has_lifecycle_scripts: bool = False
-    reflog_length: int = 0  # Of HEAD's reflog, at `lifecycle_commit`.
+    state_digest: str = ""  # `Project.compute_state_digest`, or empty if it is unknown.
+    patch_digests: Sequence[str] = ()  # The changes to packages that only a new install reverts.
+    output_paths: Sequence[str] = ()  # What it wrote in the check worktree, if that is reusable.
+    reuse_key: str = ""  # Everything that determined `output_paths`.
 
 
 class SetupRecord(NamedTuple):
     provisioned_paths: Sequence[ProvisionedPath] = ()
-    # Why the last setup failed, apart from what the readiness check can observe.
-    failures: Sequence[Finding] = ()
+    failures: Sequence[Finding] = ()  # Why the last setup stopped.
     project_keys: Sequence[str] = ()  # The identifiers of the active projects.
-    passed_commands: Sequence[str] = ()
+    step_keys: Mapping[str, str] = frozendict()  # The key with which each step last succeeded.
+    commit: str | None = None  # HEAD when every step last succeeded.
     env_values: Mapping[str, str] = frozendict()  # What setup wrote into `.env`.
     installs: Mapping[str, InstallRecord] = frozendict()  # By project identifier.
     # The content of each file that setup copied singly or rewrote, as setup left it.
     file_digests: Mapping[str, str] = frozendict()
 
 
+class _Answer(NamedTuple):
+    key: str
+    words: Sequence[str]
+
+
+_ANSWER_FORMAT = records.RecordFormat(
+    records.define_record(
+        _Answer, key=("key", STRING), words=("words", records.define_sequence(STRING))
+    ),
+    version=1,
+)
 FINDING_CODEC = records.define_record(
     Finding,
     code=("code", records.define_enum(FindingCode)),
@@ -71,27 +83,53 @@ _PATH_CODEC = records.define_record(
     method=("method", records.define_enum(ProvisionMethod)),
     from_spare=("spare", BOOLEAN),
 )
-INSTALL_CODEC = records.define_record(
+_INSTALL_CODEC = records.define_record(
     InstallRecord,
-    input_digest=("inputs", STRING),
-    patch_digest=("patches", STRING),
-    accepted_reason=("accepted", records.define_optional(STRING)),
-    lifecycle_commit=("lifecycle", records.define_optional(STRING)),
-    is_initial=("initial", BOOLEAN),
-    has_lifecycle_scripts=("scripts", BOOLEAN),
-    reflog_length=("reflog", records.INTEGER),
+    state_digest=("state", STRING),
+    patch_digests=("patches", records.define_sequence(STRING)),
+    output_paths=("outputs", records.define_sequence(STRING)),
+    reuse_key=("reuse", STRING),
 )
 _RECORD_CODEC = records.define_record(
     SetupRecord,
     provisioned_paths=("placed", records.define_sequence(_PATH_CODEC)),
     failures=("failures", records.define_sequence(FINDING_CODEC)),
     project_keys=("projects", records.define_sequence(STRING)),
-    passed_commands=("passed", records.define_sequence(STRING)),
+    step_keys=("steps", records.define_mapping(STRING)),
+    commit=("commit", records.define_optional(STRING)),
     env_values=("env", records.define_mapping(STRING)),
-    installs=("installs", records.define_mapping(INSTALL_CODEC)),
+    installs=("installs", records.define_mapping(_INSTALL_CODEC)),
     file_digests=("digests", records.define_mapping(STRING)),
 )
-_RECORD_FORMAT = records.RecordFormat(_RECORD_CODEC, version=2)
+
+
+def format_command_step_name(command: str, earlier_commands: Sequence[str]) -> str:
+    """Return a name that distinguishes the repetitions of `command`."""
+    return f"command:{earlier_commands.count(command)}:{command}"
+
+
+def compute_env_key(values: Mapping[str, str]) -> str:
+    return hash_values(sorted(values.items())) if values else ""
+
+
+def _migrate_record(data: object, version: int) -> dict[str, Any]:
+    """Convert the passed commands and the installs of formats 1 and 2 to step keys."""
+    document: dict[str, Any] = records.require_type(data, dict)
+    commands = records.define_sequence(STRING).decode(document.get("passed", []))
+    keys = {format_command_step_name(c, commands[:i]): PASSED_KEY for i, c in enumerate(commands)}
+    keys["env"] = compute_env_key(records.define_mapping(STRING).decode(document.get("env", {})))
+    installs, commit = {}, None
+    for identifier, install in records.require_type(document.get("installs", {}), dict).items():
+        keys[f"install:{identifier}"] = records.require_type(install, dict).get("inputs", "")
+        installs[identifier] = {"patches": STRING.decode(install.get("patches", "")).split()}
+        if install.get("initial"):
+            installs[identifier] = {"patches": [UNKNOWN_PATCH_DIGEST]}
+        if install.get("scripts") and (commit := install.get("lifecycle")):
+            keys[f"scripts:{identifier}"] = commit
+    return document | {"steps": keys, "installs": installs, "commit": commit}
+
+
+_RECORD_FORMAT = records.RecordFormat(_RECORD_CODEC, version=3, migrate=_migrate_record)
 
 
 def load_setup_record(paths: WorktreePaths) -> SetupRecord | None:
@@ -101,10 +139,23 @@ def load_setup_record(paths: WorktreePaths) -> SetupRecord | None:
 
 def save_setup_record(paths: WorktreePaths, record: SetupRecord) -> None:
     records.save_record(_RECORD_FORMAT, paths.setup_record, record)
-    if any(install.has_lifecycle_scripts for install in record.installs.values()):
-        paths.lifecycle_marker.touch()
-    else:
-        paths.lifecycle_marker.unlink(missing_ok=True)
+
+
+class AnswerCache:
+    """What package managers have said about one checkout. Each question keeps its last answer."""
+
+    def __init__(self, git_directory: Path) -> None:
+        self._directory = WorktreePaths(git_directory).answers_directory
+
+    def load_answer(self, question: str, key: str) -> Sequence[str] | None:
+        """Return the answer to `question`, if it was saved under `key`."""
+        answer = records.load_record(_ANSWER_FORMAT, self._directory / hash_path(question))
+        return answer.words if answer and answer.key == key else None
+
+    def save_answer(self, question: str, key: str, words: Sequence[str] = ()) -> None:
+        with suppress(OSError):  # The manager is then asked again.
+            path = self._directory / hash_path(question)
+            records.save_record(_ANSWER_FORMAT, path, _Answer(key, words))
 
 
 def compute_file_digest(path: Path) -> str | None:

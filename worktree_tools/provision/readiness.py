@@ -1,4 +1,4 @@
-"""Deciding from its files whether a worktree is ready now."""
+"""Deciding whether a worktree is ready now: no step is due, and nothing leads elsewhere."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -8,44 +8,38 @@ from typing import NamedTuple
 from worktree_tools.filetree.signature import read_file_signature
 from worktree_tools.fs import read_bytes_if_exists
 from worktree_tools.git.worktrees import Worktree
+from worktree_tools.hashing import hash_values
 from worktree_tools.process.caller import format_approval_remedy
 from worktree_tools.process.spawning import format_wtt_command, quote_shell_word
-from worktree_tools.provision.environment import expand_env_templates
 from worktree_tools.provision.files import env_file
 from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.provision.metadata import FINDING_CODEC, SetupRecord, load_setup_record
+from worktree_tools.relative_paths import is_env_file
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage import records
 from worktree_tools.storage.paths import WorktreePaths
-lazy from worktree_tools.ecosystems.base import Project
 lazy from worktree_tools.ecosystems.directories import find_external_reference, is_dependency_name
-lazy from worktree_tools.git.index import start_tracked_listing
-lazy from worktree_tools.provision.dependencies.lifecycle_state import has_incoming_changes
-lazy from worktree_tools.provision.dependencies.projects import (
-    detect_checkout_projects,
-    find_stale_reason,
-    select_active_projects,
-)
+lazy from worktree_tools.git.diff import list_changed_paths
+lazy from worktree_tools.provision import installs, steps
+lazy from worktree_tools.provision.context import SetupContext
 lazy from worktree_tools.provision.files.copy_plan import build_source_plan
 
 
 class _Inspection(NamedTuple):
     """The result of `inspect_worktree`, valid while the other fields are unchanged."""
 
-    checkout: Path
-    head: str | None
+    key: str  # From `_compute_inspection_key`.
     signatures: Mapping[str, str | None]  # None marks a file that was too recent to trust.
     problems: Sequence[Finding]
 
 
 _INSPECTION_CODEC = records.define_record(
     _Inspection,
-    checkout=("checkout", records.PATH),
-    head=("head", records.define_optional(records.STRING)),
+    key=("key", records.STRING),
     signatures=("signatures", records.define_mapping(records.define_optional(records.STRING))),
     problems=("problems", records.define_sequence(FINDING_CODEC)),
 )
-_INSPECTION_FORMAT = records.RecordFormat(_INSPECTION_CODEC, version=2)
+_INSPECTION_FORMAT = records.RecordFormat(_INSPECTION_CODEC, version=3)
 
 
 def find_readiness_problems(
@@ -57,14 +51,16 @@ def find_readiness_problems(
     if incomplete_checkout := find_incomplete_checkout(worktree):
         return (incomplete_checkout,)
     record = load_setup_record(WorktreePaths(worktree.git_directory))
-    if (problems := _load_cached_problems(worktree)) is None:
-        tracked_paths = start_tracked_listing(worktree.git).wait()
-        projects = detect_checkout_projects(snapshot, worktree.path, tracked_paths).installable
-        problems = inspect_worktree(snapshot, worktree, projects, record or SetupRecord())
+    if (problems := _load_cached_problems(snapshot, worktree, record or SetupRecord())) is None:
+        problems = inspect_worktree(SetupContext(snapshot, worktree))
     if worktree == snapshot.source:
         return problems
     problems = (*(record.failures if record else ()), *problems)
-    return problems or tuple(_find_pending_work(snapshot, worktree, record))
+    return (
+        problems
+        or tuple(_find_missing_paths(snapshot, worktree, record))
+        or tuple(find_unapproved_settings(snapshot))
+    )
 
 
 def find_incomplete_checkout(worktree: Worktree) -> Finding | None:
@@ -93,56 +89,109 @@ def find_unapproved_settings(snapshot: RepositorySnapshot) -> Iterator[Finding]:
         yield Finding(FindingCode.UNTRUSTED, None, key, message)
 
 
-def list_pending_commands(snapshot: RepositorySnapshot, record: SetupRecord) -> list[str]:
-    """Return the setup commands that have not passed. A repeated command must pass each time."""
-    commands = snapshot.config.setup_commands
-    return [
-        command
-        for index, command in enumerate(commands)
-        if commands[:index].count(command) >= record.passed_commands.count(command)
-    ]
-
-
-def inspect_worktree(
-    snapshot: RepositorySnapshot,
-    worktree: Worktree,
-    projects: Sequence[Project],
-    record: SetupRecord,
-) -> tuple[Finding, ...]:
-    """Return findings for stale dependencies and for references to other checkouts."""
-    checkout, is_source = worktree.path, worktree == snapshot.source
-    active_projects = select_active_projects(projects, record)
-    copied_paths = [entry.path for entry in record.provisioned_paths if not entry.is_link]
-    directories = {path for project in active_projects for path in project.list_installed_paths()}
-    directories.update(path for path in copied_paths if (checkout / path).is_dir())
-    directories.difference_update(entry.path for entry in record.provisioned_paths if entry.is_link)
-    env_files = {env_file.ENV_FILE_NAME, *filter(env_file.is_env_file, copied_paths)}
-    watched_paths = directories.union(env_files, *(p.list_input_paths() for p in projects))
-    signatures = {path: read_file_signature(checkout / path) for path in watched_paths}
-    problems = []
-    for project in active_projects:
-        if reason := find_stale_reason(project, record.installs.get(project.identifier)):
-            location = "" if project.root == "." else f" in {project.root}"
-            # `wtt setup` never installs in the source.
-            remedy = (
-                f"Install them with {project.manager}." if is_source else _format_remedy(checkout)
-            )
-            message = f"The {project.manager} dependencies{location} are stale: {reason}. {remedy}"
-            problems.append(Finding(FindingCode.STALE, project.root, None, message))
-    if not is_source:
-        problems += _find_directory_references(snapshot, checkout, sorted(directories))
-        problems += _find_env_references(snapshot, checkout, sorted(env_files))
+def inspect_worktree(context: SetupContext) -> tuple[Finding, ...]:
+    """Return findings for the steps that are due and for references to other checkouts."""
+    snapshot, worktree, record = context.snapshot, context.worktree, context.record
+    watched_paths = {*steps.list_dependency_directories(context), *_list_env_files(record)}
+    for project in context.projects.installable:
+        watched_paths.update(project.list_input_paths(), project.list_install_directories())
+    for project in context.active_projects:
+        watched_paths.update(project.list_state_paths(), project.list_copied_files())
+    signatures = {path: read_file_signature(context.checkout / path) for path in watched_paths}
+    if worktree == snapshot.source:
+        problems = tuple(_find_stale_source_installs(context))
+    else:
+        # A failure already names the remedy for the steps that did not run after it.
+        due_steps = () if record.failures else _find_due_steps(context)
+        problems = (*due_steps, *find_external_references(context))
     with suppress(OSError):
-        inspection = _Inspection(checkout, worktree.head, signatures, problems)
-        cache_path = WorktreePaths(worktree.git_directory).readiness_cache
-        records.save_record(_INSPECTION_FORMAT, cache_path, inspection)
-    return tuple(problems)
+        key = _compute_inspection_key(snapshot, worktree, record)
+        inspection = _Inspection(key, signatures, problems)
+        records.save_record(_INSPECTION_FORMAT, context.paths.readiness_cache, inspection)
+    return problems
 
 
-def _load_cached_problems(worktree: Worktree) -> tuple[Finding, ...] | None:
+def find_external_references(context: SetupContext) -> Iterator[Finding]:
+    snapshot, checkout = context.snapshot, context.checkout
+    yield from _find_directory_references(
+        snapshot, checkout, steps.list_dependency_directories(context)
+    )
+    yield from _find_env_references(snapshot, checkout, _list_env_files(context.record))
+
+
+def describe_outdated_dependencies(
+    snapshot: RepositorySnapshot, old_commit: str, new_commit: str
+) -> str | None:
+    """Return a line with the command to run, if the source's packages predate `new_commit`."""
+    if not (source := snapshot.source) or source.is_missing:
+        return None
+    projects = [
+        project
+        for project in build_source_plan(snapshot).projects
+        if project.has_install_step
+        and (project.is_installed() or not project.list_install_directories())
+    ]
+    paths = set(list_changed_paths(snapshot.git, old_commit, new_commit) if projects else ())
+    commands = [
+        installs.format_manual_install(snapshot, project)
+        for project in projects
+        if not paths.isdisjoint(project.list_input_paths())
+        and not (
+            paths.isdisjoint(project.list_patch_paths())
+            and installs.is_install_current(snapshot, source, project)
+        )
+    ]
+    if not commands:
+        return None
+    return f"The dependencies in {source.path} are now stale. Run {' and '.join(commands)}."
+
+
+def _find_due_steps(context: SetupContext) -> Iterator[Finding]:
+    reported_paths = set()
+    for step in steps.iterate_steps(context):
+        path = step.project.root if step.project else None
+        if path in reported_paths or not (step.stale_reason and step.is_due(context.record)):
+            continue
+        if not (step.verify and step.verify()):
+            reported_paths.add(path)
+            message = f"{step.stale_reason} {_format_remedy(context.checkout)}"
+            yield Finding(FindingCode.STALE, path, None, message)
+
+
+def _find_stale_source_installs(context: SetupContext) -> Iterator[Finding]:
+    """Setup never installs in the source, so only a manager's dry run can show staleness."""
+    snapshot = context.snapshot
+    for project in context.active_projects:
+        if (
+            project.has_install_step
+            and installs.is_install_current(snapshot, context.worktree, project) is False
+        ):
+            command = installs.format_manual_install(snapshot, project)
+            message = f"{installs.describe_stale_install(project)} Run {command}."
+            yield Finding(FindingCode.STALE, project.root, None, message)
+
+
+def _list_env_files(record: SetupRecord) -> list[str]:
+    copied_paths = (entry.path for entry in record.provisioned_paths if not entry.is_link)
+    return sorted({env_file.ENV_FILE_NAME, *filter(is_env_file, copied_paths)})
+
+
+def _compute_inspection_key(
+    snapshot: RepositorySnapshot, worktree: Worktree, record: SetupRecord
+) -> str:
+    config = snapshot.config
+    settings = (config.setup_commands, dict(config.env_templates), config.custom_dependencies)
+    states = [install.state_digest for install in record.installs.values()]
+    results = (dict(record.step_keys), states, bool(record.failures))
+    return hash_values(str(worktree.path), worktree.head, settings, results)
+
+
+def _load_cached_problems(
+    snapshot: RepositorySnapshot, worktree: Worktree, record: SetupRecord
+) -> tuple[Finding, ...] | None:
     cache_path = WorktreePaths(worktree.git_directory).readiness_cache
     cached = records.load_record(_INSPECTION_FORMAT, cache_path)
-    if cached is None or (cached.checkout, cached.head) != (worktree.path, worktree.head):
+    if cached is None or cached.key != _compute_inspection_key(snapshot, worktree, record):
         return None
     for path, signature in cached.signatures.items():
         if signature is None or read_file_signature(worktree.path / path) != signature:
@@ -150,11 +199,10 @@ def _load_cached_problems(worktree: Worktree) -> tuple[Finding, ...] | None:
     return tuple(cached.problems)
 
 
-def _find_pending_work(
+def _find_missing_paths(
     snapshot: RepositorySnapshot, worktree: Worktree, record: SetupRecord | None
 ) -> Iterator[Finding]:
-    """Yield findings for what `wtt setup` has yet to do, apart from installing."""
-    yield from find_unapproved_settings(snapshot)
+    """Yield a finding if the copy step would provide a link or a dependency directory."""
     checkout = worktree.path
     if record:
         entries = record.provisioned_paths
@@ -162,21 +210,10 @@ def _find_pending_work(
     else:
         plan = build_source_plan(snapshot).entries
         paths = [entry.path for entry in plan if (checkout / entry.path).parent.is_dir()]
-    record = record or SetupRecord()
-    if absent_path := next((path for path in paths if not (checkout / path).exists()), None):
-        reason = f"{absent_path} is missing"
-    elif list_pending_commands(snapshot, record):
-        reason = "The setup commands have not run"
-    elif any(
-        install.has_lifecycle_scripts and has_incoming_changes(worktree, install)
-        for install in record.installs.values()
-    ):
-        reason = "Git has changed files since the lifecycle scripts ran"
-    elif (values := expand_env_templates(snapshot, worktree)) and values != record.env_values:
-        reason = "The values of `worktree.env` are not set"
-    else:
-        return
-    yield Finding(FindingCode.STALE, absent_path, None, f"{reason}. {_format_remedy(checkout)}")
+    if path := next((path for path in paths if not (checkout / path).exists()), None):
+        yield Finding(
+            FindingCode.STALE, path, None, f"{path} is missing. {_format_remedy(checkout)}"
+        )
 
 
 def _find_directory_references(

@@ -79,12 +79,6 @@ class StatePaths:
     def get_lock(self, lock: Lock, key: str | None = None) -> Path:
         return self.state_directory / "locks" / (lock if key is None else f"{lock}-{key}")
 
-    def get_edit_permit(self, work_tree: Path) -> Path:
-        return self.state_directory / "edit-permits" / hash_path(work_tree)
-
-    def get_lease_reservations_directory(self, work_tree: Path) -> Path:
-        return self.get_edit_permit(work_tree).with_suffix(".reserved")
-
 
 class RepositoryPaths(StatePaths):
     """The files in the common git directory."""
@@ -129,6 +123,8 @@ class WorktreePaths:
         self.readiness_cache = metadata / "inspected.json"
         self.local_commits_record = metadata / "own-work.json"
         self.restore_record = metadata / "restored.json"
+        self.answers_directory = metadata / "answers"
+        self.teardown_marker = metadata / "teardown-due"
         self.check_record = metadata / "check.json"
         self.pull_request_head_record = metadata / "pull-request-head.json"
         self.checkpoint_key = metadata / "snapshot-key"  # Names a directory of snapshots.
@@ -149,7 +145,8 @@ class RootPaths:
         self.private_directory = private = root / PRIVATE_DIRECTORY_NAME
         self.trash_directory = private / "trash"
         self.spares_directory = private / "spares"
-        self.reference_installs_directory = private / "installs"
+        self.discarded_installs_directory = private / "installs"  # Only ever deleted.
+        self.parked_caches_directory = private / "parked-caches"
 
     def create_private_subdirectory(self, directory: Path) -> Path:
         """Create `directory`, below a parent that only this user can read and git ignores."""

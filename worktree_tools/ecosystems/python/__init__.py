@@ -1,1 +1,1 @@
-"""pip, uv, Poetry and their virtual environments."""
+"""uv, Poetry, pip and conda, and the environments that they install into."""

@@ -1,4 +1,4 @@
-"""Selection of the projects whose dependencies a worktree needs, and their staleness."""
+"""Selection of the projects whose dependencies a worktree needs, and of their inputs."""
 
 import os
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from worktree_tools.config.settings import Config
 from worktree_tools.ecosystems.base import Project
 from worktree_tools.ecosystems.registry import MARKER_PATTERNS, detect_projects
 from worktree_tools.git.index import TrackedPathSet
-from worktree_tools.provision.metadata import InstallRecord, SetupRecord
+from worktree_tools.provision.metadata import AnswerCache, SetupRecord
 from worktree_tools.repository import RepositorySnapshot
-lazy from worktree_tools.ecosystems.custom import CustomProject
+lazy from worktree_tools.ecosystems.build_tools import CustomProject
 
 # A project below one of these is sample data, unless somebody has installed it.
 _SAMPLE_DIRECTORY_NAMES = frozenset(
@@ -43,17 +43,16 @@ def detect_checkout_projects(
         for project in detect_projects(checkout, tracked_paths.paths, source)
         if get_install_directory(project) not in custom_paths
     ]
-    projects += [
-        CustomProject(checkout, source, path=path, inputs=inputs, install_command=command)
-        for path, inputs, command in custom_dependencies
-    ]
+    for path, inputs, command in custom_dependencies:
+        origin = source or checkout
+        projects.append(CustomProject(checkout, origin, path=path, inputs=inputs, command=command))
     listing = ProjectListing([], [])
     for project in projects:
         directory = get_install_directory(project)
         is_vendored = directory is not None and directory in tracked_paths
         # A top-level project that is complete in the source has to be complete here too.
         if is_vendored and project.root == ".":
-            is_vendored = bool(find_stale_reason(project.for_checkout(project.source), None))
+            is_vendored = not project.for_checkout(project.source).has_complete_install()
         (listing.vendored if is_vendored else listing.installable).append(project)
     return listing
 
@@ -73,7 +72,7 @@ def is_locked_project(project: Project) -> bool:
 
 
 def select_active_projects(
-    projects: Sequence[Project], record: SetupRecord | None
+    snapshot: RepositorySnapshot, projects: Sequence[Project], record: SetupRecord | None
 ) -> list[Project]:
     """Return those that need an install, unlike examples and fixtures that nobody installs.
 
@@ -95,41 +94,22 @@ def select_active_projects(
             return False
         # Nobody has had the chance to install a project that only this branch has.
         is_new = not os.path.lexists(project.source / project.lockfile)
-        return is_new or (not installed_projects and project.root.count("/") <= 1)
+        if is_new or (not installed_projects and project.root.count("/") <= 1):
+            return True
+        answers = get_source_answers(snapshot)
+        return answers.load_answer(f"added {project.identifier}", "") is not None
 
     return list(filter(is_active, projects))
 
 
-def describe_install_inputs(project: Project) -> InstallRecord:
-    return InstallRecord(project.compute_input_digest(), project.compute_patch_digest())
+def record_checked_project(snapshot: RepositorySnapshot, project: Project) -> None:
+    """Keep `project` active after the merge that adds it, which does not install the source."""
+    if is_locked_project(project) and not os.path.lexists(project.source / str(project.lockfile)):
+        get_source_answers(snapshot).save_answer(f"added {project.identifier}", "")
 
 
-def has_outdated_patches(project: Project, install: InstallRecord | None) -> bool:
-    """Return whether patches were applied that have since changed. No manager reverts those."""
-    applied_patches = set(install.patch_digest.split()) if install else set()
-    return bool(
-        applied_patches and applied_patches.difference(project.compute_patch_digest().split())
-    )
-
-
-def has_lockfile_parser(project: Project) -> bool:
-    """Return whether an installation can be compared with its inputs without the manager."""
-    return project.manager != "custom"
-
-
-def find_stale_reason(project: Project, install: InstallRecord | None) -> str | None:
-    """Return why the installation does not match its inputs, given the record of how it arose."""
-    has_same_inputs = install is not None and install.input_digest == project.compute_input_digest()
-    # A surplus package was added by hand, unless a change to the inputs may have dropped it.
-    allow_undeclared = has_same_inputs or project.checkout == project.source
-    reason = project.find_stale_reason(allow_undeclared=allow_undeclared)
-    if install is None or has_same_inputs:
-        return None if install and reason == install.accepted_reason else reason
-    if has_outdated_patches(project, install):
-        return "an applied patch has been changed or removed"
-    if install.patch_digest != project.compute_patch_digest():
-        return "a patch has been added"
-    return reason or (None if has_lockfile_parser(project) else "its input files have changed")
+def get_source_answers(snapshot: RepositorySnapshot) -> AnswerCache:
+    return AnswerCache(snapshot.source_git.git_directory)
 
 
 def list_install_input_pathspecs(config: Config) -> list[str]:

@@ -10,7 +10,7 @@ from worktree_tools.errors import convert_exception
 from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.formatting import format_size, format_truncated_list
 from worktree_tools.fs import create_ignored_directory, write_atomically
-from worktree_tools.git.index import select_ignored_paths, start_ignored_listing
+from worktree_tools.git.index import select_ignored_paths
 from worktree_tools.provision import databases
 from worktree_tools.provision.context import SetupContext
 from worktree_tools.provision.databases import Assignment, DatabaseOwner, Isolation
@@ -28,12 +28,6 @@ lazy from worktree_tools.databases.sqlite import copy_sqlite_file
 _SHARED_KEY = "worktree.shared_databases"
 _RAILS_CONFIG_PATH = "config/database.yml"
 _EXPORT_HINT = 'Commands that wtt starts have the values; in a shell, run `eval "$(wtt env)"`.'
-
-
-def apply_env_templates(context: SetupContext) -> None:
-    source_git = context.snapshot.source_git
-    ignored_paths = start_ignored_listing(source_git).wait() if context.snapshot.source_path else []
-    context.findings += configure_environment(context, ignored_paths)
 
 
 def configure_environment(context: SetupContext, ignored_paths: Sequence[str]) -> list[Finding]:

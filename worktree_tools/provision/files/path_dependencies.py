@@ -1,6 +1,7 @@
 """Links that make a relative path dependency, such as `../library`, resolve from a worktree."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,13 +17,13 @@ from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.task_directory import is_task_directory, list_task_members
 
 
-def link_path_dependencies(context: SetupContext) -> None:
+def link_path_dependencies(context: SetupContext) -> Iterator[Finding]:
     """Make each dependency outside the checkout resolve as it does from the source."""
     source = context.snapshot.source_directory
     projects = [
         project
         for project in context.projects.installable
-        if project.identifier in context.record.project_keys
+        if project in context.active_projects
         or not (project.has_install_step or is_sample_project(project))
     ]
     for path in sorted(
@@ -41,10 +42,10 @@ def link_path_dependencies(context: SetupContext) -> None:
         if is_same_path(link, target) and not source.is_relative_to(target):
             code = FindingCode.SHARED_LINK
             message = f"The path dependency {path} is in {target}, which all worktrees share."
-            context.findings.append(Finding(code, path, None, message))
+            yield Finding(code, path, None, message)
         else:
             message = f"The path dependency {path} {_describe_obstacle(context, link, target)}"
-            context.failures.append(Finding(FindingCode.POINTS_ELSEWHERE, path, None, message))
+            yield Finding(FindingCode.POINTS_ELSEWHERE, path, None, message)
 
 
 def list_external_dependencies(snapshot: RepositorySnapshot) -> list[Path]:

@@ -10,11 +10,10 @@ from worktree_tools.provision.context import SetupContext
 from worktree_tools.provision.files import env_file
 from worktree_tools.provision.files.copy_plan import CopyPlanEntry
 from worktree_tools.provision.files.copying import (
-    get_source_origin,
     is_dependency_copy,
     is_shared_entry,
+    replace_file,
 )
-from worktree_tools.provision.files.staging import replace_file
 from worktree_tools.provision.findings import FindingCode
 from worktree_tools.provision.metadata import compute_file_digest
 
@@ -52,7 +51,7 @@ def _refresh_directory(context: SetupContext, entry: CopyPlanEntry) -> None:
                 is_unedited = change.path not in edited_paths or context.is_unedited_file(path)
                 _refresh_file(context, entry._replace(path=path), is_unedited=is_unedited)
             elif change.kind is ChangeKind.ADDED and path not in context.record.file_digests:
-                replace_file(context, get_source_origin(context), path)
+                replace_file(context, path)
 
 
 def _refresh_file(context: SetupContext, entry: CopyPlanEntry, *, is_unedited: bool) -> None:
@@ -60,7 +59,7 @@ def _refresh_file(context: SetupContext, entry: CopyPlanEntry, *, is_unedited: b
     if is_unedited:
         if env_file.is_env_file(entry.path):  # `worktree.env` has to be written again.
             _forget_env_values(context, entry.path)
-        replace_file(context, get_source_origin(context), entry.path)
+        replace_file(context, entry.path)
     elif env_file.is_env_file(entry.path) and is_file(destination, follow_symlinks=False):
         template = env_file.read_env_file(source / entry.path)
         template = env_file.SourceReferences(template, source, context.checkouts).relocate(

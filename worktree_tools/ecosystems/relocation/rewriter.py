@@ -6,10 +6,9 @@ import shlex
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple, Self
-lazy import hashlib
 
-from worktree_tools.ecosystems.parsing import read_bytes, read_text
-from worktree_tools.fs import is_directory, is_file, write_atomically
+from worktree_tools.ecosystems.parsing import read_bytes
+from worktree_tools.fs import is_directory, write_atomically
 
 # Quotes a path for a file, given the quote or other character that precedes it.
 type QuoteFunction = Callable[[str, str], str]
@@ -184,29 +183,6 @@ class InstallDirectory:
     def is_disposable(self, inner_path: str) -> bool:
         """Return whether `inner_path` is a cache or the tool's own bookkeeping."""
         return False
-
-    def find_reproducible_paths(self, inner_paths: set[str]) -> set[str]:
-        """Return the `inner_paths` that the manager's records prove it would install again."""
-        return set()
-
-
-def compute_file_digest(path: str, algorithm: str) -> bytes | None:
-    """Return the digest of `path`, or None if it is not a regular file."""
-    if not is_file(path, follow_symlinks=False):
-        return None
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, algorithm).digest()
-
-
-def expand_existing_paths(templates: Iterable[str]) -> list[Path]:
-    """Expand `~` and variables in `templates`, and return the absolute paths that exist."""
-    paths = (Path(os.path.expandvars(template)).expanduser() for template in templates)
-    return [path for path in paths if path.is_absolute() and path.exists()]
-
-
-def read_nearest_file(directory: str, name: str) -> str:
-    """Return the text of the file `name` in the nearest ancestor of `directory` that has one."""
-    return next(filter(None, (read_text(parent / name) for parent in Path(directory).parents)), "")
 
 
 def read_exact_text(path: str) -> str:

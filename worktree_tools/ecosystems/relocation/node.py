@@ -1,4 +1,4 @@
-"""node_modules, whose only absolute paths are in pnpm's shims and state, and in manual links."""
+"""node_modules, which has absolute paths only from pnpm and manual links, and Plug'n'Play."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 lazy import glob
 
 from worktree_tools.ecosystems.parsing import read_bytes
-from worktree_tools.ecosystems.relocation import (
+from worktree_tools.ecosystems.relocation.rewriter import (
     InstallDirectory,
     Location,
     PathRewriter,
@@ -17,14 +17,16 @@ from worktree_tools.ecosystems.relocation import (
     quote_for_string_literal,
     read_exact_text,
 )
-from worktree_tools.fs import list_directory
-lazy from worktree_tools.ecosystems.node.package_caches import find_cached_paths
+from worktree_tools.fs import list_directory, stat_if_exists
 
 NODE_MODULES = "node_modules"
 RECORD_NAMES = (".package-lock.json", ".modules.yaml", ".yarn-integrity", ".yarn-state.yml")
 _PNPM_STATE_NAMES = (".pnpm-workspace-state-v1.json", ".pnpm-workspace-state.json")
 _PNPM_HOISTED_SUFFIX = "/node_modules/.pnpm/node_modules"
 _CACHE_NAMES = {".cache", ".tmp", ".vite", ".vite-temp", ".vitest", ".astro"}
+_PACKAGE_LOCATION = r'(?<="packageLocation": ")[^"]*'
+# A package with peers is reached through a virtual directory, with a count in place of `../`.
+_VIRTUAL_LOCATION = r"(.*)(/(?:__virtual__|\$\$virtual)/[^/]+/)(\d+)/(.*)"
 
 
 class NodeModules(InstallDirectory):
@@ -37,9 +39,6 @@ class NodeModules(InstallDirectory):
             ".pnpm/lock.yaml",
             ".package-map.json",
         )
-
-    def find_reproducible_paths(self, inner_paths: set[str]) -> set[str]:
-        return find_cached_paths(Path(self.path), inner_paths)
 
     def relocate_paths(self, rewriter: PathRewriter) -> None:
         shims = dict(_iterate_shims([self.location.join(".bin"), *self._iterate_nested_bins()]))
@@ -85,9 +84,13 @@ class NodeModules(InstallDirectory):
         ]
         paths = [f"{root}/{name}" for name in names]
         paths += (os.path.relpath(f"{m}/package.json", rewriter.worktree) for m in members)
-        if rewriter.has_same_files(paths):
-            time_ms = str(time.time_ns() // 1_000_000)
-            new_text = re.sub(r'("lastValidatedTimestamp": ?)\d+', rf"\g<1>{time_ms}", new_text)
+        timestamp = re.search(r'"lastValidatedTimestamp": ?(\d+)', new_text)
+        if timestamp and rewriter.has_same_files(paths):
+            statuses = (stat_if_exists(f"{rewriter.source}/{name}") for name in paths)
+            # Otherwise the source is not validated either, and pnpm has to compare the files.
+            if all(s.st_mtime_ns // 1_000_000 <= int(timestamp[1]) for s in statuses if s):
+                time_ms = time.time_ns() // 1_000_000
+                new_text = new_text.replace(timestamp[0], f'"lastValidatedTimestamp": {time_ms}')
         rewriter.replace_content(path, text, new_text)
 
     def _iterate_outward_links(self) -> Iterator[Location]:
@@ -125,6 +128,46 @@ class NodeModules(InstallDirectory):
             or os.path.exists(f"{rewriter.worktree}/{parent}/pnpm-lock.yaml")
         )
         return str(next(roots, parents[0]))
+
+
+class YarnData(InstallDirectory):
+    names = (".pnp.loader.mjs", ".yarn/cache", ".yarn/unplugged", ".yarn/install-state.gz")
+
+    def is_recognized(self) -> bool:
+        return self.location.relative_path.endswith(self.names)
+
+    def is_disposable(self, inner_path: str) -> bool:
+        return self.path.endswith("install-state.gz")
+
+
+class PnpMap(InstallDirectory):
+    """The Plug'n'Play map, whose relative paths to the global cache depend on its depth."""
+
+    names = (".pnp.data.json", ".pnp.cjs", ".pnp.js")
+
+    def is_recognized(self) -> bool:
+        return os.path.basename(self.location.relative_path) in self.names
+
+    def relocate_paths(self, rewriter: PathRewriter) -> None:
+        root = os.path.dirname(self.location.relative_path)
+
+        def relocate_location(match: re.Match[str]) -> str:
+            base, path = ".", match[0]
+            if virtual := re.fullmatch(_VIRTUAL_LOCATION, path):
+                base, path = virtual[1], "../" * int(virtual[3]) + virtual[4]
+            path = os.path.normpath(os.path.join(root, base, path))
+            if not path.startswith("../"):
+                return match[0]
+            target = rewriter.rewrite_path(os.path.normpath(f"{rewriter.source}/{path}"))
+            path = os.path.relpath(target, f"{rewriter.worktree}/{root}/{base}") + "/"
+            if virtual:
+                return f"{base}{virtual[2]}{path.count('../')}/{path.replace('../', '')}"
+            return path if path.startswith("../") else f"./{path}"
+
+        text = read_exact_text(self.path)
+        rewriter.replace_content(
+            self.path, text, re.sub(_PACKAGE_LOCATION, relocate_location, text)
+        )
 
 
 def _iterate_shims(bin_directories: Iterable[Location]) -> Iterator[tuple[str, str]]:

@@ -4,20 +4,17 @@ import json
 import os
 import re
 import shlex
+import struct
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from contextlib import suppress
 lazy import csv
+lazy import ctypes
 lazy import io
 lazy from urllib.parse import quote, unquote
 
-from worktree_tools.ecosystems.parsing import parse_json, read_bytes, read_text
-from worktree_tools.ecosystems.python.virtualenv import (
-    DECLARED_PACKAGES_NAME,
-    Virtualenv,
-    list_site_packages,
-    read_declared_names,
-)
-from worktree_tools.ecosystems.relocation import (
+from worktree_tools.ecosystems.parsing import READ_ERRORS, parse_json, read_bytes, read_text
+from worktree_tools.ecosystems.python.environments import CONDA_ORIGIN_FILE_NAME, list_site_packages
+from worktree_tools.ecosystems.relocation.rewriter import (
     InstallDirectory,
     Location,
     PathRewriter,
@@ -26,9 +23,7 @@ from worktree_tools.ecosystems.relocation import (
     quote_nothing,
     read_exact_text,
 )
-from worktree_tools.fs import list_directory, write_atomically
-lazy from worktree_tools.ecosystems.python.uv_build_record import refresh_build_record
-lazy from worktree_tools.ecosystems.python.wheel_record import find_recorded_paths
+from worktree_tools.fs import list_directory, stat_if_exists
 
 # A shebang cannot contain a space or be longer than this, so installers then go through sh.
 _MAX_SHEBANG_BYTES = 127
@@ -36,6 +31,9 @@ _SHEBANG = (
     r"#!/bin/sh\n'''exec' (?P<command>.*) \"\$0\" \"\$@\"\n' '''.*\n"
     r"|#!\"?(?P<python>/.*/bin/(?:python|pypy)[^/\s\"]*)\"?(?P<options>.*)\n"
 )
+_UV_KEY_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
+# From linux/stat.h. `os.statx` is missing from a Python that was built against an older glibc.
+_AT_FDCWD, _STATX_BTIME, _STATX_SIZE, _STATX_BTIME_OFFSET = -100, 0x800, 256, 80
 
 
 class VirtualenvDirectory(InstallDirectory):
@@ -43,12 +41,7 @@ class VirtualenvDirectory(InstallDirectory):
         return os.path.isfile(f"{self.path}/pyvenv.cfg")
 
     def is_disposable(self, inner_path: str) -> bool:
-        return inner_path in (DECLARED_PACKAGES_NAME, ".lock")
-
-    def find_reproducible_paths(self, inner_paths: set[str]) -> set[str]:
-        virtualenv = Virtualenv(Path(self.path))
-        names = read_declared_names(virtualenv.path.parent) | {"pip"}
-        return find_recorded_paths(virtualenv, names, inner_paths)
+        return inner_path in (".lock", "wtt-known-packages.txt")  # Release 0.1 wrote the latter.
 
     def relocate_paths(self, rewriter: PathRewriter) -> None:
         scripts = {path: read_exact_text(path) for path in self._iterate_scripts()}
@@ -67,10 +60,9 @@ class VirtualenvDirectory(InstallDirectory):
                 _delete_bytecode(path)
         for dist_info, origin in origins.items():
             _rewrite_dist_info(dist_info, origin, rewriter)
-            refresh_build_record(dist_info, origin, rewriter)
+            _refresh_build_record(dist_info, origin, rewriter)
         for link in self._list_symlinks():
             rewriter.retarget_symlink(link)
-        self._record_declared_packages(Path(rewriter.source, self.location.relative_path).parent)
 
     def find_external_reference(self, rewriter: PathRewriter) -> str | None:
         final_path = rewriter.get_final_path(self.location)
@@ -82,17 +74,6 @@ class VirtualenvDirectory(InstallDirectory):
         paths = _iterate_absolute_paths(text for _, text in self._iterate_path_files())
         targets = map(rewriter.resolve_symlink, self._list_symlinks())
         return rewriter.find_external_reference(self.location, [*paths, *targets])
-
-    def _record_declared_packages(self, project: Path) -> None:
-        """Record the packages that `project`, where the virtualenv was installed, declares.
-
-        That distinguishes a dependency that a branch added from one in a group that was never
-        installed, and one that it removed from a package that was added by hand.
-        """
-        if names := read_declared_names(project):
-            path = Path(self.path, DECLARED_PACKAGES_NAME)
-            names.update(read_text(path).split())
-            write_atomically(path, "\n".join(sorted(names)).encode(), 0o644)
 
     def _iterate_scripts(self) -> Iterator[str]:
         for entry in self.location.join("bin").list_entries():
@@ -130,6 +111,27 @@ class VirtualenvDirectory(InstallDirectory):
             text = read_exact_text(f"{dist_info}/direct_url.json")
             if url := re.search(r'"url": ?"file://([^"]*)"', text):
                 yield dist_info, unquote(url[1], errors="surrogateescape")
+
+
+class CondaPrefix(InstallDirectory):
+    """A conda environment, whose binaries contain its path, so that a copy is unusable."""
+
+    def is_recognized(self) -> bool:
+        return os.path.isdir(f"{self.path}/conda-meta")
+
+    def is_disposable(self, inner_path: str) -> bool:
+        records = (CONDA_ORIGIN_FILE_NAME, "conda-meta/history", "conda-meta/created_at")
+        return inner_path in (*records, ".gitignore")
+
+    def find_external_reference(self, rewriter: PathRewriter) -> str | None:
+        origin = read_text(f"{self.path}/{CONDA_ORIGIN_FILE_NAME}").removesuffix("\n")
+        if not origin and rewriter.source != rewriter.worktree:
+            origin = f"{rewriter.source}/{self.location.relative_path}"
+        if origin and os.path.realpath(origin) != rewriter.get_final_path(self.location):
+            return (
+                f"{self.location.relative_path} is a conda environment that was created at {origin}"
+            )
+        return None
 
 
 def _get_script_prefix(script: str) -> str | None:
@@ -199,3 +201,46 @@ def _rewrite_dist_info(dist_info: str, origin: str, rewriter: PathRewriter) -> N
         rows = ([rewriter.rewrite_path(r[0]), *r[1:]] for r in csv.reader(text.splitlines()) if r)
         csv.writer(output, lineterminator="\n").writerows(rows)
         rewriter.replace_content(path, text, output.getvalue())
+
+
+def _refresh_build_record(dist_info: str, origin: str, rewriter: PathRewriter) -> None:
+    """Give uv's record of a current build of `origin` the file times of the worktree.
+
+    Otherwise the first `uv run` would build the package again, although its files are equal.
+    """
+    directory = rewriter.rewrite_path(origin)
+    text = read_exact_text(path := f"{dist_info}/uv_cache.json")
+    names = (os.path.relpath(f"{directory}/{name}", rewriter.worktree) for name in _UV_KEY_FILES)
+    if text and rewriter.has_same_files(names):
+        with suppress(*READ_ERRORS):  # uv then rebuilds the package.
+            record = parse_json(text).values
+            if record == record | _read_cache_key(origin):
+                rewriter.replace_content(
+                    path, text, json.dumps(record | _read_cache_key(directory))
+                )
+
+
+def _read_cache_key(directory: str) -> dict[str, object]:
+    statuses = (stat_if_exists(f"{directory}/{n}", follow_symlinks=True) for n in _UV_KEY_FILES)
+    ctime_ns = max((status.st_ctime_ns for status in statuses if status), default=0)
+    source_directory = f"{directory}/src"
+    identity = _identify_directory(source_directory) if os.path.isdir(source_directory) else None
+    return {
+        "timestamp": _serialize_time(*divmod(ctime_ns, 10**9)),
+        "directories": {"src": identity},
+    }
+
+
+def _identify_directory(path: str) -> object:
+    """Return the birth time of `path` or, as uv does where there is none, its inode number."""
+    buffer = ctypes.create_string_buffer(_STATX_SIZE)
+    statx = getattr(ctypes.CDLL(None), "statx", None)
+    if statx and statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, buffer) == 0:
+        (mask,) = struct.unpack_from("I", buffer)
+        if mask & _STATX_BTIME:
+            return _serialize_time(*struct.unpack_from("qI", buffer, _STATX_BTIME_OFFSET))
+    return os.stat(path).st_ino
+
+
+def _serialize_time(seconds: int, nanoseconds: int) -> dict[str, int]:
+    return {"secs_since_epoch": seconds, "nanos_since_epoch": nanoseconds}

@@ -1,1 +1,0 @@
-"""npm, pnpm, Yarn and bun."""

@@ -1,0 +1,1 @@
+"""The layouts of installed directories, and the absolute paths in them."""

@@ -1,1 +1,0 @@
-"""Proving that ignored files can be recreated."""
