@@ -209,8 +209,9 @@ def _connect(copy: DatabaseCopy, server: Server) -> Iterator[Client]:
             client = MysqlClient(server)
         with closing(client):
             yield client
-    except (driver_error, OSError, UnicodeError) as error:
-        # PyMySQL's arguments are a number and a message.
+    # PyMySQL raises RuntimeError for an authentication method that it cannot use.
+    except (driver_error, OSError, RuntimeError, UnicodeError) as error:
+        # Its other errors have a number before the message.
         cause = str(error.args[-1] if error.args else error).strip().partition("\n")[0]
         raise DatabaseError(escape_control_characters(cause).rstrip(".")) from None
 

@@ -83,7 +83,8 @@ class MysqlClient(Client):
         return (marker,) in self._query(query, (name, _MARKER_PROCEDURE))
 
     def prepare_copy(self, name: str, marker: str) -> bool:
-        self._query("SELECT GET_LOCK(%s, 3600)", (name,))
+        if not self._query("SELECT GET_LOCK(%s, %s)", (name, LOCK_TIMEOUT_SECONDS))[0][0]:
+            raise DatabaseError(f"another process is creating or dropping {name}")
         if self.has_marker(name, marker + _PARTIAL_SUFFIX):
             self.drop_database(name)
         return self.measure_size(name) is not None
@@ -136,7 +137,7 @@ class MysqlClient(Client):
             user=self._server.user or None,
             password=self._server.password.encode(),
             connect_timeout=CONNECT_TIMEOUT_SECONDS,
-            read_timeout=3600,
+            read_timeout=2 * LOCK_TIMEOUT_SECONDS,
             autocommit=True,
             client_flag=CLIENT.MULTI_STATEMENTS,
             init_command=_SESSION_SETTINGS,

@@ -17,6 +17,7 @@ from worktree_tools.progress import ProgressReporter
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import PROJECT_CONFIG_NAME
 lazy from worktree_tools.cleanup.fork_points import get_fork_point
+lazy from worktree_tools.git.snapshots import write_work_tree_snapshot
 lazy from worktree_tools.merge.candidates import merge_with_target_drivers
 lazy from worktree_tools.merge.check_history import (
     compute_input_checksum,
@@ -26,6 +27,7 @@ lazy from worktree_tools.merge.check_history import (
 lazy from worktree_tools.merge.checking.check_runner import CheckRunner, convert_setup_findings
 lazy from worktree_tools.merge.checking.check_worktree import lock_check_worktree
 lazy from worktree_tools.merge.checking.hermetic_run import run_hermetic_checks
+lazy from worktree_tools.provision.databases import has_development_database
 lazy from worktree_tools.provision.readiness import find_readiness_problems
 lazy from worktree_tools.provision.setup import set_up_worktree
 
@@ -173,6 +175,15 @@ def check_working_files(
     if not snapshot.config.checks:
         return None
     worktree, target = snapshot.current_worktree, snapshot.branches.get(snapshot.target)
+    if worktree == snapshot.source and worktree.head and has_development_database(snapshot):
+        progress.report_message("The checks run in the check worktree, on a copy of your database")
+        tree = write_work_tree_snapshot(worktree.git, lambda path: True)
+        commit = create_commit(snapshot.git, tree, [worktree.head], "Uncommitted changes\n")
+        merge = Merge(
+            worktree.name, target.tip if target else worktree.head, commit, tree, [commit]
+        )
+        commands = [check.command for check in snapshot.config.checks]
+        return check_merge(snapshot, merge, progress, commands=commands).failure
     runner = CheckRunner(snapshot, worktree, target.tip if target else "", progress)
     if worktree != snapshot.source and find_readiness_problems(snapshot, worktree):
         setup = set_up_worktree(

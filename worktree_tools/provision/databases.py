@@ -17,6 +17,7 @@ from worktree_tools.databases.detection import (
     may_name_database,
 )
 from worktree_tools.fs import list_directory
+from worktree_tools.git.index import start_ignored_listing, start_tracked_listing
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.hashing import hash_values
 from worktree_tools.provision.allocation import BASE_PORTS, get_allocation
@@ -276,6 +277,21 @@ def list_exported_names(worktree: Worktree) -> list[str]:
     """Return the variables that setup could not pass to programs through an env file."""
     owner = load_owner(worktree.git_directory)
     return list(owner.exported_names) if owner else []
+
+
+def has_development_database(snapshot: RepositorySnapshot) -> bool:
+    """Return whether a check in the source would use a database that is not declared shared."""
+    listings = (
+        start_tracked_listing(snapshot.source_git),
+        start_ignored_listing(snapshot.source_git),
+    )
+    tracked_paths, ignored_paths = listings[0].wait().paths, listings[1].wait()
+    paths = filter(is_active_env_file, [*tracked_paths, *ignored_paths])
+    return any(path.endswith(SQLITE_SUFFIXES) for path in ignored_paths) or any(
+        reference.server.engine is not Engine.SERVICE
+        and reference.variable not in snapshot.config.shared_databases
+        for reference in EnvFiles(snapshot.source_directory, paths, os.environ).references
+    )
 
 
 def has_isolated_database(
