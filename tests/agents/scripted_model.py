@@ -24,10 +24,11 @@ def build_openai_events(step, request_index):
     else:
         arguments = json.dumps(step["input"])
         item = {"type": "function_call", "name": step["tool"], "arguments": arguments}
+    item["call_id"] = f"c{request_index}"
     return [
         {"type": "response.created", "response": {"id": f"r{request_index}"}},
-        {"type": "response.output_item.done", "item": {**item, "call_id": f"c{request_index}"}},
-        {"type": "response.completed", "response": {"id": f"r{request_index}"}},
+        {"type": "response.output_item.done", "item": item},
+        {"type": "response.completed", "response": {"id": f"r{request_index}", "output": [item]}},
     ]
 
 

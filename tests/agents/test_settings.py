@@ -92,7 +92,7 @@ def test_adding_then_removing_entries_keeps_every_value_and_comment():
     generator = random.Random(2)
     tokens = '{ "a" : [ 1 , "]}" ] , "hooks" : { "Stop" : [ { "command" : "x" } ] } , "z" : { } }'
     for _ in range(100):
-        gaps = ["", " ", "\n  ", "\r\n\t", " // c, }\n", "/* c */"]
+        gaps = ["", " ", "\n  ", "\r\n\t", " // c, }\n", "/* c */", "// \u2028\n"]
         text = "".join(token + generator.choice(gaps) for token in tokens.split())
         agent = get_adapter(generator.choice(AGENT_NAMES[:3]))
         installed_text = settings_text.add_hook_entries(agent, text, Path("f"))
@@ -115,7 +115,15 @@ def test_tracked_settings_file_changes_only_in_main_checkout(repo):
 
 
 @pytest.mark.parametrize(
-    "content", [b"{", b"[]", b'{"hooks": []}', b'{"hooks": {"Stop": true}}', b"\xff"]
+    "content",
+    [
+        b"{",
+        b"[]",
+        b'{"hooks": []}',
+        b'{"hooks": {"Stop": true}}',
+        b"\xff",
+        b'{"hooks": {}, "hooks": {}}',
+    ],
 )
 def test_invalid_settings_file_is_refused_and_unchanged(repo, content):
     path = repo / AGENT_SETTINGS_PATHS["claude"]
@@ -198,6 +206,11 @@ LAYER_CASES = [
         False,
     ),
     ("gemini", {"~/.gemini/trustedFolders.json": '{"REPO": "DO_NOT_TRUST"}'}, None, False),
+    ("copilot", {"~/other/settings.json": HOOKS_OFF}, "COPILOT_HOME", False),
+    ("copilot", {".github/copilot/settings.json": HOOKS_OFF}, None, False),
+    ("opencode", {"opencode.jsonc": '{"plugins": ["-worktree-*",], /* c */}'}, None, False),
+    ("opencode", {"opencode.json": '{"plugins": ["-*", "worktree-tools"]}'}, None, True),
+    ("opencode", {}, "OPENCODE_DISABLE_PROJECT_CONFIG", False),
 ]
 
 
@@ -268,3 +281,26 @@ def test_claude_interrupt_releases_lease_and_skill_command_is_guarded(repo):
     )
     holder.send_event("Interrupt", source="user", reason="stop")
     assert other.edit_file("a") == ""
+
+
+@pytest.mark.parametrize("name", ["copilot", "opencode"])
+def test_own_hook_file_reaches_worktrees_and_uninstalls_completely(repo, name):
+    old = repo.add_worktree("old")
+    path = Path(install_agent(repo, name).settings_path)
+    checkouts = [repo, old, repo.create_worktree("new")]
+    for checkout in checkouts:
+        assert settings.find_inactive_hooks_error(name, checkout.path) is None
+        assert checkout.run_git("status", "--porcelain") == ""
+    repo.run_wtt("uninstall")
+    assert not any((checkout / path.parts[0]).exists() for checkout in checkouts)
+
+
+def test_headless_copilot_has_hooks_only_in_trusted_directory(repo, home):
+    install_agent(repo, "copilot")
+    worktree = repo.create_worktree("work").path
+    assert settings.find_inactive_hooks_error("copilot", worktree, []) is None  # It asks the user.
+    assert settings.find_inactive_hooks_error("copilot", worktree, ["-p", "Review"])
+    repo.write_files(
+        {home / ".copilot/config.json": json.dumps({"trustedFolders": [str(repo.path)]})}
+    )
+    assert settings.find_inactive_hooks_error("copilot", worktree, ["-p", "Review"]) is None

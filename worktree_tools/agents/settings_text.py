@@ -5,6 +5,7 @@ The text is JSON that may have comments, and no other byte of it changes. Errors
 
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ type KeyPath = Sequence[str | int]
 _STRING = r'"(?:[^"\\]|\\.?)*+"?'
 _STRING_OR_COMMENT = re.compile(rf"{_STRING}|(//[^\r\n]*|/\*.*?\*/|\A\ufeff)|/\*.*", re.DOTALL)
 _STRING_OR_TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*[]}}])", re.DOTALL)
+_WHITESPACE = " \t\r\n"  # JSON's own. A line comment may end with any other.
 _SEPARATORS = re.compile(r"[\s,:]*")
 
 
@@ -67,8 +69,9 @@ def remove_hook_entries(adapter: Adapter, text: str, path: Path) -> str:
 
 def parse_settings(text: str | None, path: Path) -> JsonObject:
     remedy = "Correct it, then run the command again. The file is unchanged."
+    text = _replace_blank_text(text)
     try:
-        settings = parse_jsonc(_replace_blank_text(text))
+        settings = parse_jsonc(text)
     except (ValueError, RecursionError) as error:
         message = f"{path} is not valid JSON: {error}."
         raise WttError(ErrorCode.BAD_SETTINGS, message, remedy) from error
@@ -78,6 +81,15 @@ def parse_settings(text: str | None, path: Path) -> JsonObject:
         not isinstance(value, list) for key, value in hooks.items() if key != "enabled"
     ):
         message = f"{path} must be a JSON object whose `hooks` has a list for each event."
+        raise WttError(ErrorCode.BAD_SETTINGS, message, remedy)
+    # The agent reads only the last of equal keys, so removing that one would activate another.
+    masked = _mask_comments(text)
+    keys: list[str | int] = [
+        member.key for member in _parse_container(masked, [])[0] if member.key == "hooks"
+    ]
+    keys += [member.key for member in _parse_container(masked, ["hooks"])[0]] if keys else []
+    if repeated_keys := [key for key, count in Counter(keys).items() if count > 1]:
+        message = f"{path} has the key {repeated_keys[0]!r} more than once."
         raise WttError(ErrorCode.BAD_SETTINGS, message, remedy)
     return dict(settings)
 
@@ -129,7 +141,7 @@ def append_member(text: str, key_path: KeyPath, key: str | None, value: object) 
     margin = newline + indent * len(key_path)
     addition = f"\n{name}{json.dumps(value, indent=indent)}".replace("\n", margin + indent)
     # Insert after any comment that follows the last member, so that it stays beside that member.
-    offset = len(text[:closing_offset].rstrip())
+    offset = len(text[:closing_offset].rstrip(_WHITESPACE))
     if not members:
         return (
             text[:offset]
@@ -145,10 +157,12 @@ def remove_member(text: str, key_path: KeyPath) -> str:
     masked = _mask_comments(text)
     members, _ = _parse_container(masked, key_path[:-1])
     member = _get_member(members, key_path[-1])
-    start = len(text[: member.start].rstrip())
+    start = len(text[: member.start].rstrip(_WHITESPACE))
     if member != members[-1]:
         comma = masked.index(",", member.end)
-        return text[: member.start] + text[member.end : comma] + text[comma + 1 :].lstrip()
+        return (
+            text[: member.start] + text[member.end : comma] + text[comma + 1 :].lstrip(_WHITESPACE)
+        )
     # A line comment before the member must still end before whatever follows it.
     if masked[start - 1] != text[start - 1] and text[member.end] not in "\r\n":
         start = member.start

@@ -118,10 +118,6 @@ class Adapter:
         return AGENT_SETTINGS_PATHS[self.name]
 
     @property
-    def edit_path_pattern(self) -> str:
-        return _PATCH_PATH_PATTERN if self.patch_keys else ""
-
-    @property
     def tool_names(self) -> tuple[str, ...]:
         return self.edit_tool_names + self.shell_tool_names
 

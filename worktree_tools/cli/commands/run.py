@@ -1,6 +1,6 @@
 import click
 
-from worktree_tools.agents.tasks.task import Isolation, TaskOptions, execute_task
+from worktree_tools.agents.tasks import Isolation, TaskOptions, execute_task
 from worktree_tools.cli.console import ConsoleReporter, print_message
 from worktree_tools.cli.output import CommandOutput, define_command, is_json_requested
 from worktree_tools.cli.parameters import (

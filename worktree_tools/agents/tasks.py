@@ -1,11 +1,15 @@
 """`wtt run`: a command with its own session, in its own worktree or under the lease."""
 
 import os
+import shlex
+import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
+from worktree_tools.agents.checkpointing import finish_command, start_command
 from worktree_tools.agents.launch import (
     build_task_args,
     find_launch_warning,
@@ -16,23 +20,36 @@ from worktree_tools.agents.multi_repository import (
     find_members,
     read_repositories,
 )
-from worktree_tools.agents.notes import FEEDBACK_VARIABLE
-from worktree_tools.agents.sessions import SessionScope, find_scope, require_current_scope
-from worktree_tools.agents.tasks.task_completion import (
+from worktree_tools.agents.notes import (
+    FEEDBACK_VARIABLE,
+    attribute_task_changes,
+    collect_notes,
+)
+from worktree_tools.agents.sessions import (
+    SessionScope,
+    acquire_lease,
+    find_lease_holder,
+    find_scope,
+    is_scope_missing,
+    list_checkouts,
+    require_current_scope,
+)
+from worktree_tools.agents.task_completion import (
     Member,
     clean_up_members,
     is_refused,
     merge_members,
     write_feedback,
 )
-from worktree_tools.agents.tasks.task_process import TaskCommand, run_task_command
 from worktree_tools.cleanup.policy import RemovalReport
 from worktree_tools.config.settings import Workflow
 from worktree_tools.errors import ErrorCode, WttError
+from worktree_tools.fs import acquire_lock
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.lifecycle import create_and_set_up_worktree
 from worktree_tools.merge.results import MergeResult
-from worktree_tools.process.spawning import format_wtt_command
+from worktree_tools.process.inspection import identify_process
+from worktree_tools.process.spawning import format_wtt_command, run_in_foreground
 from worktree_tools.progress import ProgressReporter
 from worktree_tools.provision.branch_selection import build_task_branch_name
 from worktree_tools.provision.create import WorktreeRequest
@@ -40,8 +57,16 @@ from worktree_tools.provision.environment import build_command_environment
 from worktree_tools.provision.setup import SetupResult
 from worktree_tools.repository import RepositorySnapshot, read_repository_snapshot
 from worktree_tools.storage.paths import PROJECT_CONFIG_NAME
-from worktree_tools.storage.sessions import Session, derive_title, generate_session_id
+from worktree_tools.storage.sessions import (
+    Activity,
+    Session,
+    derive_title,
+    generate_session_id,
+    get_current_session_id,
+)
 from worktree_tools.storage.task_directory import is_task_directory
+
+_POLL_INTERVAL_SECONDS = 0.1
 
 
 class Isolation(StrEnum):
@@ -70,6 +95,14 @@ class TaskResult(NamedTuple):
     exit_status: int
     merge_results: Sequence[MergeResult] = ()  # Of the last attempt.
     removal_report: RemovalReport = RemovalReport()
+
+
+class _TaskCommand(NamedTuple):
+    args: Sequence[str]
+    cwd: Path
+    env: Mapping[str, str]
+    stdout_to_stderr: bool
+    needs_checkpoint: bool  # False in a worktree that was just created.
 
 
 class _Workspace(NamedTuple):
@@ -105,7 +138,7 @@ def execute_task(
             progress.report_message(warning)
         command = _build_command(options, workspace, session_id)
         for retries_left in range(options.retry_count, -1, -1):
-            exit_status = run_task_command(scope, session, command, progress)
+            exit_status = _run_as_session(scope, session, command, progress)
             if exit_status or not (options.should_merge and members):
                 break
             results = merge_members(members, progress)
@@ -216,7 +249,7 @@ def _needs_worktree(options: TaskOptions, snapshot: RepositorySnapshot | None) -
     return False
 
 
-def _build_command(options: TaskOptions, workspace: _Workspace, session_id: str) -> TaskCommand:
+def _build_command(options: TaskOptions, workspace: _Workspace, session_id: str) -> _TaskCommand:
     args = build_task_args(options.args, is_read_only=options.is_read_only)
     directory = workspace.scope.directory
     cwd = directory / workspace.relative_cwd
@@ -226,7 +259,7 @@ def _build_command(options: TaskOptions, workspace: _Workspace, session_id: str)
     env = environments[0] if workspace.scope.git_directory else _combine_environments(environments)
     env |= {"WTT_SESSION": session_id, "PWD": str(cwd)}
     env.pop(FEEDBACK_VARIABLE, None)  # It belongs to an enclosing task.
-    return TaskCommand(args, cwd, env, options.stdout_to_stderr, not workspace.is_new)
+    return _TaskCommand(args, cwd, env, options.stdout_to_stderr, not workspace.is_new)
 
 
 def _combine_environments(environments: Sequence[Mapping[str, str]]) -> dict[str, str]:
@@ -240,3 +273,104 @@ def _combine_environments(environments: Sequence[Mapping[str, str]]) -> dict[str
         if name == "PATH" or len(set(changed_values)) < 2:
             combined[name] = next(iter(changed_values), value)
     return {name: value for name, value in combined.items() if value is not None}
+
+
+def _run_as_session(
+    scope: SessionScope, session: Session, command: _TaskCommand, progress: ProgressReporter
+) -> int:
+    """Run `command` as `session`, which is added or reopened. Return the shell's exit status."""
+    store = scope.store
+    previous_holder_id, write_start_time = None, None
+
+    def record_child_process(pid: int) -> None:
+        # The lease then lasts as long as the command runs, even if this process is killed.
+        if process := identify_process(pid):
+            with suppress(WttError):
+                store.update_session(session, process=process)
+
+    with ExitStack() as stack:
+        with suppress(OSError):  # A sandbox may make the state directory read-only.
+            stack.enter_context(acquire_lock(session.task_lock))
+            stack.callback(session.task_lock.unlink, missing_ok=True)
+        session = store.update_session(
+            store.get_session(session.id) or store.add_session(session),
+            is_task=True,
+            process=identify_process(os.getpid()),
+            activity=Activity.WORKING,
+        )
+        try:
+            if not session.is_read_only:
+                previous_holder_id = _wait_for_lease(scope, session.id, progress)
+            if not session.is_read_only and command.needs_checkpoint:
+                for checkout in list_checkouts(scope):
+                    if error := start_command(
+                        checkout.git, f"wtt run: {session.title}", session.id
+                    ):
+                        progress.report_message(error)
+                    stack.callback(finish_command, checkout.git, session.id)
+            if store.load_baseline(session.id) is None:
+                collect_notes(session, scope)
+            write_start_time = None if session.is_read_only else time.time()
+            return _run_program(command, record_child_process, progress)
+        finally:
+            with suppress(WttError):  # A database failure must not replace the exit status.
+                try:
+                    _attribute_task_changes(scope, session.id, command, write_start_time)
+                finally:
+                    _end_task_session(scope, session, previous_holder_id)
+
+
+def _run_program(
+    command: _TaskCommand, on_start: Callable[[int], None], progress: ProgressReporter
+) -> int:
+    args, cwd, env, stdout_to_stderr, _ = command
+    try:
+        return run_in_foreground(
+            args, cwd, env, stdout_to_stderr=stdout_to_stderr, on_start=on_start
+        )
+    except (FileNotFoundError, PermissionError) as error:
+        progress.report_message(f"Cannot run {args[0]} in {cwd}: {error.strerror}.")
+        return 127 if isinstance(error, FileNotFoundError) else 126
+
+
+def _wait_for_lease(scope: SessionScope, session_id: str, progress: ProgressReporter) -> str | None:
+    """Acquire the lease. If the session that started this task held it, return that one's id."""
+    caller_id = get_current_session_id()
+    reported_id = None
+    while True:
+        previous_holder = find_lease_holder(scope)
+        if not (holder := acquire_lease(scope, session_id, preempted_id=caller_id)):
+            return caller_id if previous_holder and previous_holder.id == caller_id else None
+        if holder.id != reported_id:
+            message = f"Waiting for {holder.label}, which is writing in {scope.directory}."
+            progress.report_message(message)
+            reported_id = holder.id
+        time.sleep(_POLL_INTERVAL_SECONDS)
+
+
+def _attribute_task_changes(
+    scope: SessionScope, session_id: str, command: _TaskCommand, start_time: float | None
+) -> None:
+    session = scope.store.get_session(session_id)
+    # If an agent joined the session, its hooks have attributed the changes more precisely.
+    if (
+        start_time
+        and session
+        and not (session.agent or is_scope_missing(scope.store, scope.directory))
+    ):
+        attribute_task_changes(scope, session_id, shlex.join(command.args), command.cwd, start_time)
+
+
+def _end_task_session(
+    scope: SessionScope, session: Session, previous_holder_id: str | None
+) -> None:
+    if previous_holder_id:
+        acquire_lease(scope, previous_holder_id, preempted_id=session.id)
+    session.release_leases()
+    scope.store.update_session(
+        scope.store.get_session(session.id) or session,
+        is_task=False,
+        process=None,
+        activity=Activity.IDLE,
+        last_activity=time.time(),
+    )
