@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dotenv import dotenv_values
-
 from worktree_tools.ecosystems.base import Project
-from worktree_tools.ecosystems.parsing import Table, call_or_default, parse_json
+from worktree_tools.ecosystems.parsing import Table, call_or_default, parse_json, read_bytes
 from worktree_tools.ecosystems.registry import detect_projects
 from worktree_tools.git.index import start_ignored_listing, start_tracked_listing
 from worktree_tools.proposals.base import Directory, Proposal, Purpose
 from worktree_tools.proposals.node import propose_node_commands
 from worktree_tools.proposals.python import propose_python_commands
+from worktree_tools.provision.databases import has_isolated_database
 from worktree_tools.provision.files.copy_plan import is_development_env_file
+from worktree_tools.provision.files.env_file import parse_env_values
 from worktree_tools.repository import RepositorySnapshot
 
 _LOOPBACK_ORIGIN = r"(?:(?:https?|wss?)://)?(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\]):"
@@ -49,7 +49,12 @@ def propose_config(snapshot: RepositorySnapshot) -> ProposedConfig:
     for project in projects:
         if propose := _PROPOSERS.get(project.manager):
             proposals += propose(top.open_subdirectory(project.root), project.manager)
-    proposals = [proposal for proposal in proposals if proposal.purpose is not Purpose.MIGRATION]
+    proposals = [
+        proposal
+        for proposal in proposals
+        if proposal.purpose is not Purpose.MIGRATION
+        or has_isolated_database(snapshot, proposal.directory, tracked_paths, ignored_paths)
+    ]
     make_target = re.search(r"(?m)^(test|check) *:(?!=)", top.read_file("Makefile"))
     if make_target and all(proposal.purpose is not Purpose.CHECK for proposal in proposals):
         proposals.append(top.propose_check(f"make {make_target[1]}"))
@@ -71,9 +76,9 @@ def _select_primary_projects(projects: list[Project]) -> list[Project]:
 def _propose_port_templates(checkout: Path, paths: Iterable[str]) -> dict[str, str]:
     """Return `worktree.env` for `PORT`, and for the loopback URLs that name its value."""
     files = {
-        path: {k: v or "" for k, v in dotenv_values(checkout / path, encoding="utf-8-sig").items()}
+        path: parse_env_values(read_bytes(checkout / path))
         for path in filter(is_development_env_file, paths)
-        if (checkout / path).is_file() and not re.search(_ENV_TEMPLATE_NAME, os.path.basename(path))
+        if not re.search(_ENV_TEMPLATE_NAME, os.path.basename(path))
     }
     ports = {path: file["PORT"] for path, file in files.items() if file.get("PORT", "").isdecimal()}
     # `worktree.env` gives a name one value, so the ports of two applications would collide.

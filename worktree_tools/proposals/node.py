@@ -78,7 +78,7 @@ def propose_node_commands(directory: Directory, manager: str) -> Iterator[Propos
     ]
     libraries = _list_built_libraries(root, members)
     for library in libraries:
-        paths = ()
+        paths = () if library is root else ("**",)
         yield library.directory.propose_setup(library.format_script("build"), *paths)
     for package in members or [root]:
         yield from _propose_migrations(package)
