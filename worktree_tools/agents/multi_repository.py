@@ -27,7 +27,7 @@ lazy from worktree_tools.git_hooks.repair import repair_hooks
 lazy from worktree_tools.lifecycle import add_requested_worktree, run_post_setup_steps
 lazy from worktree_tools.provision.branch_selection import select_unused_branch
 lazy from worktree_tools.provision.create import WorktreeRequest, prepare_worktree_path
-lazy from worktree_tools.provision.files.path_dependencies import list_external_dependencies
+lazy from worktree_tools.provision.files.links import list_external_dependencies
 lazy from worktree_tools.provision.setup import SetupResult, set_up_worktree
 
 

@@ -36,7 +36,7 @@ from worktree_tools.provision.files.copy_plan import (
     validate_copy_plan,
 )
 from worktree_tools.provision.files.copying import is_shared_entry
-from worktree_tools.provision.files.path_dependencies import list_external_dependencies
+from worktree_tools.provision.files.links import list_external_dependencies
 from worktree_tools.provision.installs import find_install_options
 from worktree_tools.provision.metadata import InstallRecord, SetupRecord, compute_file_digest
 from worktree_tools.provision.steps import run_steps

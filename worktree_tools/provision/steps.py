@@ -23,7 +23,7 @@ from worktree_tools.provision.context import SetupContext
 from worktree_tools.provision.dependencies.projects import get_install_directory, is_locked_project
 from worktree_tools.provision.environment import expand_env_templates
 from worktree_tools.provision.files import copy_plan, copying, env_setup
-from worktree_tools.provision.files.path_dependencies import link_path_dependencies
+from worktree_tools.provision.files.links import link_path_dependencies
 from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.storage.paths import STAGING_DIRECTORY_NAME
 lazy from worktree_tools.git.submodules import list_submodules, update_submodules

@@ -14,8 +14,8 @@ from worktree_tools.git.config import read_config_boolean
 from worktree_tools.git.diff import TreeDiffEntry, diff_trees
 from worktree_tools.git.runner import Git, GitError
 from worktree_tools.git.worktrees import Worktree
+from worktree_tools.provision.files.copy_plan import INCLUDE_FILE_NAME
 from worktree_tools.provision.files.env_file import is_env_file
-from worktree_tools.provision.files.path_patterns import INCLUDE_FILE_NAME
 from worktree_tools.provision.prebuilt.spare_policy import are_spares_enabled, log_pool_demand
 from worktree_tools.provision.prebuilt.spare_pool import (
     CHECKOUT_POOL_KEY,
