@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -39,6 +40,7 @@ def run_benchmark(context: BenchmarkContext) -> Iterator[Comparison]:
     yield Comparison(name, _IN_TURN, one_bad, in_turn, min_speedup=1.5)
     peer = _time_mergetrain(context, check, 8)
     yield Comparison(f"8 good branches, {label}", _MERGETRAIN, eight, peer)
+    yield _count_git_processes(context)
     yield _measure_overhead(context)
 
 
@@ -145,6 +147,21 @@ def _time_mergetrain(context: BenchmarkContext, check: str, count: int) -> float
     seconds = sum(context.time_command(repository, command) for command in commands)
     _require_landed(context, remote, names)
     return seconds
+
+
+def _count_git_processes(context: BenchmarkContext) -> Comparison:
+    """Count those of one `wtt merge` with its cleanup, once the check worktree exists."""
+    repository = _create_project(context, "true")
+    first, second = _create_branches(context, repository, 2)
+    context.run_command(repository, f"wtt merge --keep {first}; wtt clean; wtt setup --wait")
+    wrapper, log = context.directory / "counting/git", context.directory / "git-parents"
+    wrapper.parent.mkdir()
+    wrapper.write_text(f'#!/bin/sh\necho $PPID >> "{log}"\nexec "{shutil.which("git")}" "$@"\n')
+    wrapper.chmod(0o755)
+    context.run_command(repository, f'PATH="{wrapper.parent}:$PATH" wtt merge {second}')
+    parents = log.read_text().split()  # Later ones may belong to the background worker.
+    count = parents.count(parents[0])
+    return Comparison("Git processes of one merge", "the limit", count, 25, max_ratio=1, unit="")
 
 
 def _measure_overhead(context: BenchmarkContext) -> Comparison:

@@ -19,7 +19,7 @@ from worktree_tools.git_hooks.pre_commit import list_configured_ids
 from worktree_tools.git_hooks.repair import HookInstallation, InstallationKind
 from worktree_tools.provision.prebuilt.spares import remove_all_spares, request_spares
 from worktree_tools.repository import RepositorySnapshot
-lazy from worktree_tools.merge.checking.check_worktree import remove_check_worktree
+lazy from worktree_tools.merge.check_worktree import remove_check_worktree
 lazy from worktree_tools.provision.check_setup import delete_discarded_installs
 lazy from worktree_tools.provision.files.links import remove_unused_link_excludes
 lazy from worktree_tools.trash.retention import measure_trash_size

@@ -8,7 +8,7 @@ import pytest
 
 from tests.merge.projects import HANG_SCRIPT, Project
 from tests.support import BIN_DIRECTORY, Checkout, has_exited, require_program
-from worktree_tools.merge.checking.check_worktree import remove_check_worktree
+from worktree_tools.merge.check_worktree import remove_check_worktree
 from worktree_tools.repository import read_repository_snapshot
 
 
@@ -278,3 +278,14 @@ def test_hooks_of_user_do_not_run_in_check_worktree(new_git, project):
     assert project.merge_for_reasons("one") + project.merge_for_reasons("two") == [None, None]
     directories = (project.home / "hook-directories").read_text().splitlines()
     assert set(directories) == {str(project.path)}
+
+
+@pytest.mark.parametrize("command", ["wtt merge good", "git merge good"])
+def test_gate_survives_a_setup_that_replaces_the_hooks(project, command):
+    project.configure_commands("git config core.hooksPath .other-hooks; sh check.sh")
+    project.create_branch("good")
+    project.create_branch("bad")
+    project.run_wtt("install")
+    project.run_shell(command)
+    assert "the file is bad" in project.run_shell("git merge bad 2>&1 || true").stdout
+    assert "bad" not in project.list_files()

@@ -114,7 +114,11 @@ def wtt(ctx: click.Context) -> None:
     """Ready worktrees, checked merges and safe cleanup, from plain git."""
     if ctx.invoked_subcommand not in _COMMANDS_WITHOUT_HOOK_REPAIR:
         with suppress(WttError):  # Outside a repository, which the command itself reports.
-            repair_hooks(find_repository())
+            repository = find_repository()
+            repair_hooks(repository)
+            if ctx.invoked_subcommand in ("check", "merge", "push", "run"):
+                # An install script in the check worktree may replace the hooks.
+                ctx.call_on_close(lambda: repair_hooks(repository))
 
 
 def run_command_line(args: list[str]) -> int:

@@ -3,6 +3,7 @@
 from worktree_tools.git.merge import get_environment_merge_heads
 from worktree_tools.git.refs import is_ancestor, resolve_commit
 from worktree_tools.git_hooks.events import HookEvent, HookEventType
+from worktree_tools.git_hooks.repair import repair_hooks
 from worktree_tools.merge.gate import (
     BranchUpdate,
     Gate,
@@ -32,14 +33,18 @@ def run_gate(snapshot: RepositorySnapshot, event: HookEvent, progress: ProgressR
     update = _describe_update(snapshot, event)
     if not (update and is_update_gated(snapshot, update, progress) and has_merge_checks(snapshot)):
         return
-    if event.type is HookEventType.MERGE_COMMITTING:  # It does not need the calling process.
-        Gate(snapshot, update, None, event.holds_ref_lock, progress).check_merge_commit()
-        return
-    gate = Gate(snapshot, update, find_calling_git_command(), event.holds_ref_lock, progress)
-    if event.type in (HookEventType.MERGE_STARTING, HookEventType.REBASE_STARTING):
-        gate.check_pending_merge()
-    else:
-        gate.check_ref_update(event.new_commit)
+    is_commit = event.type is HookEventType.MERGE_COMMITTING  # It needs no calling process.
+    command = None if is_commit else find_calling_git_command()
+    gate = Gate(snapshot, update, command, event.holds_ref_lock, progress)
+    try:
+        if is_commit:
+            gate.check_merge_commit()
+        elif event.type in (HookEventType.MERGE_STARTING, HookEventType.REBASE_STARTING):
+            gate.check_pending_merge()
+        else:
+            gate.check_ref_update(event.new_commit)
+    finally:
+        repair_hooks(snapshot.repository)  # An install script may have replaced the hooks.
 
 
 def record_merge(snapshot: RepositorySnapshot, event: HookEvent, *, is_unchecked: bool) -> None:

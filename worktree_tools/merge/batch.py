@@ -79,7 +79,7 @@ class BatchProcessor:
             self._progress.report_message("A caller left the queue; restarting without its branch")
         except (WttError, OSError) as error:
             if not requests[0].is_dry_run:  # A branch that is merged must not be refused.
-                recover_target_update(self._snapshot, self._progress)
+                recover_target_update(self._snapshot)
             for request in requests:
                 self._store.refuse_request(request, error)
         finally:

@@ -24,7 +24,7 @@ from worktree_tools.merge.refusals import ConflictError, build_nothing_to_merge_
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.progress import ProgressReporter
 from worktree_tools.repository import RepositorySnapshot
-lazy from worktree_tools.merge.checking.check_worktree import (
+lazy from worktree_tools.merge.check_worktree import (
     lock_check_worktree,
     reset_check_worktree,
 )

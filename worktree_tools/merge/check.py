@@ -24,9 +24,12 @@ lazy from worktree_tools.merge.check_history import (
     record_check_state,
     record_commit_state,
 )
-lazy from worktree_tools.merge.checking.check_runner import CheckRunner, convert_setup_findings
-lazy from worktree_tools.merge.checking.check_worktree import lock_check_worktree
-lazy from worktree_tools.merge.checking.hermetic_run import run_hermetic_checks
+lazy from worktree_tools.merge.check_run import (
+    CheckRunner,
+    convert_setup_findings,
+    run_hermetic_checks,
+)
+lazy from worktree_tools.merge.check_worktree import lock_check_worktree
 lazy from worktree_tools.provision.databases import has_development_database
 lazy from worktree_tools.provision.readiness import find_readiness_problems
 lazy from worktree_tools.provision.setup import set_up_worktree

@@ -19,7 +19,7 @@ from worktree_tools.fs import is_file, list_directory, path_exists
 from worktree_tools.git.index import start_tracked_listing
 from worktree_tools.git.merge import TreeMerge, create_commit
 from worktree_tools.git.refs import find_merge_base, read_blob, resolve_tree
-from worktree_tools.merge.checking.check_worktree import (
+from worktree_tools.merge.check_worktree import (
     list_untracked_paths,
     lock_check_worktree,
     reset_check_worktree,

@@ -222,7 +222,7 @@ def _format_position(store: QueueStore, request: MergeRequest) -> str | None:
 def _lead_queue(
     snapshot: RepositorySnapshot, store: QueueStore, ticket: str, progress: ProgressReporter
 ) -> None:
-    recover_target_update(snapshot, progress)
+    recover_target_update(snapshot)
     processor = BatchProcessor(snapshot, progress)
     while pending := store.list_pending_requests(ticket):
         for request in store.delete_abandoned_tickets():

@@ -11,12 +11,12 @@ from worktree_tools.fs import acquire_lock, open_lock_file, path_exists, try_loc
 from worktree_tools.git.checkout import fast_forward, roll_back_fast_forward
 from worktree_tools.git.diff import diff_trees
 from worktree_tools.git.refs import is_ancestor, resolve_commit, update_ref
+from worktree_tools.git.submodules import update_submodules
 from worktree_tools.git.worktrees import Worktree, get_effective_branch
 from worktree_tools.merge import refusals
 from worktree_tools.merge.plain_git import wait_for_plain_merge
 from worktree_tools.merge.queue_store import MERGE_REQUEST_CODEC, MergeRequest, QueueStore
 from worktree_tools.merge.results import MERGE_RESULT_CODEC, MergeResult
-from worktree_tools.merge.submodules import update_submodules_to_pins
 from worktree_tools.merge.upstream import Upstream
 from worktree_tools.process.inspection import can_see_other_processes, find_processes_in_directories
 from worktree_tools.progress import ProgressReporter
@@ -167,7 +167,7 @@ def _move_target(
                 message="wtt merge",
                 check=False,
             ).stderr
-    if _complete_or_roll_back(snapshot, update, progress):
+    if _complete_or_roll_back(snapshot, update):
         progress.report_output(f"{output}\n".lstrip().encode())  # From a post-merge hook.
         return True
     if _is_at_old_commit(snapshot.reload(), update):
@@ -177,17 +177,15 @@ def _move_target(
     return False
 
 
-def recover_target_update(snapshot: RepositorySnapshot, progress: ProgressReporter) -> None:
+def recover_target_update(snapshot: RepositorySnapshot) -> None:
     """Complete or roll back the update, if any, that an earlier leader did not finish."""
     if update := records.load_record(_UPDATE_FORMAT, snapshot.paths.pending_target_update):
         with acquire_lock(snapshot.paths.get_lock(Lock.TARGET_UPDATE)):
             pass  # That leader's git holds the lock until it exits.
-        _complete_or_roll_back(snapshot, update, progress)
+        _complete_or_roll_back(snapshot, update)
 
 
-def _complete_or_roll_back(
-    snapshot: RepositorySnapshot, update: TargetUpdate, progress: ProgressReporter
-) -> bool:
+def _complete_or_roll_back(snapshot: RepositorySnapshot, update: TargetUpdate) -> bool:
     """Publish the results and return True if the target has moved. Otherwise roll back."""
     tip = resolve_commit(snapshot.git, update.ref)
     is_applied = tip == update.new_commit or bool(  # A post-merge hook may have added a commit.
@@ -199,10 +197,12 @@ def _complete_or_roll_back(
         for request, result in update.results:
             record_merge(snapshot, request.branch, request.tip, result.commit or update.new_commit)
         checkout = snapshot.find_worktree_on_branch(update.branch)
-        problem = checkout and update_submodules_to_pins(
-            snapshot, checkout, update.old_commit, progress=progress
-        )
-        notes = [problem]
+        notes, timeout = [], snapshot.config.timeout_seconds
+        if checkout:
+            source = snapshot.source_path
+            notes.append(
+                update_submodules(checkout.git, source, update.old_commit, timeout=timeout)
+            )
         if checkout and checkout == snapshot.source:
             notes.append(
                 describe_outdated_dependencies(snapshot, update.old_commit, update.new_commit)

@@ -18,8 +18,8 @@ from worktree_tools.proposals.base import Proposal
 from worktree_tools.proposals.detection import ProposedConfig
 from worktree_tools.provision.files.copy_plan import build_source_plan
 from worktree_tools.repository import RepositorySnapshot
-lazy from worktree_tools.merge.checking.check_worktree import lock_check_worktree
-lazy from worktree_tools.merge.checking.hermetic_run import run_hermetic_checks
+lazy from worktree_tools.merge.check_run import run_hermetic_checks
+lazy from worktree_tools.merge.check_worktree import lock_check_worktree
 
 _MAX_VERIFICATION_SECONDS = 600  # For one command. It may be a server that never exits.
 _METHOD_KEY = "worktree.method"

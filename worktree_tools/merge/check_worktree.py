@@ -1,9 +1,12 @@
 """The worktree in which merges are checked. It is reused, and reset before each run."""
 
+import math
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.filetree.removal import remove_tree
@@ -12,11 +15,29 @@ from worktree_tools.git.forced_checkout import ForcedCheckout
 from worktree_tools.git.gitfile import read_gitfile
 from worktree_tools.git.index import start_untracked_listing
 from worktree_tools.git.worktrees import Worktree
-from worktree_tools.merge.checking.build_cache import initialize_build_cache
 from worktree_tools.process.shell import get_marker_variable, terminate_command_processes
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter
 from worktree_tools.repository import RepositorySnapshot
+from worktree_tools.storage import records
 from worktree_tools.storage.paths import CHECK_WORKTREE_NAME, Lock, WorktreePaths
+
+
+class _CacheRecord(NamedTuple):
+    """The state of `merge.cache`. Build state is only consistent as a whole."""
+
+    is_complete: bool = False  # Whether every command of the last run exited by itself.
+    checkout_time: float = 0.0
+
+
+# The file also marks the check worktree as ours.
+_CACHE_FORMAT = records.RecordFormat(
+    records.define_record(
+        _CacheRecord,
+        is_complete=("complete", records.BOOLEAN),
+        checkout_time=("checkout_time", records.NUMBER),
+    ),
+    version=2,
+)
 
 
 @contextmanager
@@ -53,7 +74,7 @@ def reset_check_worktree(
     env = {get_marker_variable(path): "git"}
 
     def check_out(worktree: Worktree) -> tuple[Worktree, ForcedCheckout]:
-        initialize_build_cache(worktree, is_kept=keeps_cache)
+        _initialize_build_cache(worktree, is_kept=keeps_cache)
         checkout = ForcedCheckout(worktree.git, env)
         checkout.check_out_commit(commit, snapshot.source_path)
         return worktree._replace(head=commit, branch=None), checkout
@@ -124,3 +145,35 @@ def _has_foreign_content(path: Path, registered: Worktree | None) -> bool:
     if git_directory:  # It is ours if the repository was moved, or deleted and cloned again.
         return path_exists(git_directory) or not git_directory.name.startswith(CHECK_WORKTREE_NAME)
     return bool(list_directory(path))
+
+
+def _initialize_build_cache(worktree: Worktree, *, is_kept: bool) -> None:
+    """Prepare for the checkout of another commit, and invalidate the cache unless `is_kept`."""
+    record = _load_cache_record(worktree)
+    if not (is_kept and record.is_complete):
+        _save_cache_record(worktree, _CacheRecord())
+        return
+    # Python and mypy treat a file as unchanged if its size and whole-second mtime are equal.
+    delay = math.floor(record.checkout_time) + 1.02 - time.time()
+    time.sleep(min(max(delay, 0), 1.02))
+
+
+def claim_cached_paths(worktree: Worktree, patterns: tuple[str, ...]) -> list[str]:
+    """Return the paths to keep for this run. They are invalid until `complete_build_cache`."""
+    is_complete = _load_cache_record(worktree).is_complete
+    _save_cache_record(worktree, _CacheRecord(False, time.time()))
+    matches = (path for pattern in patterns if is_complete for path in worktree.path.glob(pattern))
+    return sorted({str(path.relative_to(worktree.path)) for path in matches})
+
+
+def complete_build_cache(worktree: Worktree) -> None:
+    _save_cache_record(worktree, _load_cache_record(worktree)._replace(is_complete=True))
+
+
+def _load_cache_record(worktree: Worktree) -> _CacheRecord:
+    path = WorktreePaths(worktree.git_directory).check_record
+    return records.load_record(_CACHE_FORMAT, path) or _CacheRecord()
+
+
+def _save_cache_record(worktree: Worktree, record: _CacheRecord) -> None:
+    records.save_record(_CACHE_FORMAT, WorktreePaths(worktree.git_directory).check_record, record)

@@ -1,1 +1,0 @@
-"""Running the checks, and caching their results."""
