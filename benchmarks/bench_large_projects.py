@@ -1,4 +1,4 @@
-"""A sparse worktree of a large repository, and a worktree with a submodule of long history."""
+"""A sparse worktree of a large repository, a submodule of long history, and three repositories."""
 
 import itertools
 import socket
@@ -12,6 +12,7 @@ from benchmarks.harness import GIT_WITHOUT_HOOKS, Comparison
 def run_benchmark(context):
     yield _compare_sparse_worktree(context)
     yield _compare_submodule(context)
+    yield _compare_repositories(context)
 
 
 def _measure_creations(context, repository, *commands):
@@ -68,6 +69,23 @@ def _compare_submodule(context):
         )
     name = f"`wtt new`, a submodule with {commit_count:,} commits"
     return Comparison(name, "add + `git submodule update --init`", own, plain, min_speedup=2)
+
+
+def _compare_repositories(context):
+    """Each repository has 200 tracked files and 2,000 files in `node_modules`."""
+    names = ("api", "web", "docs")
+    for name in names:
+        repository = context.create_repository(name)
+        for index in range(context.select_size(2000, 20)):
+            path = repository / f"node_modules/package{index // 20}/file{index}.js"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"module.exports = {index};\n" * 20)
+        context.run_command(repository, "wtt install; wtt setup --wait")
+    options = " ".join(f"--repo {name}" for name in names)
+    three, one = _measure_creations(
+        context, context.directory / "api", f"wtt new {{name}} {options}", "wtt new {name}"
+    )
+    return Comparison("`wtt new`, three repositories", "one repository", three, one, max_ratio=2)
 
 
 @contextmanager
