@@ -47,9 +47,8 @@ def test_script_output_is_backed_up_only_where_it_was_edited(npm_app):
 
 def test_no_install_runs_if_the_backup_fails(custom_app):
     worktree = custom_app.create_worktree("fix")
-    worktree.write_files(
-        {"deps/version": "edit", "deps.txt": "2", ".wtt-backup": "not a directory"}
-    )
+    worktree.write_files({"deps/version": "edit", "deps.txt": "2"})
+    custom_app.run_shell("cd .git; rm -rf worktree-tools-snapshots; touch worktree-tools-snapshots")
     result = worktree.run_json("setup")
     assert not result["ready"]
     assert "could not be backed up" in result["findings"][0]["message"]
@@ -110,3 +109,17 @@ def test_unreadable_directory_does_not_prevent_backup_of_its_siblings(repo):
     worktree.run("chmod", "0", "data/volume", "data/secret")
     worktree.run(*get_unprivileged_wtt(), "setup", "--rerun")
     assert read_backups(worktree) == {"data/notes": "mine"}
+
+
+def test_rebuilt_output_is_kept_once_and_undo_restores_only_the_lost_files(repo):
+    repo.commit({".gitignore": "out/\n"})
+    repo.configure('[worktree]\nsetup = ["mkdir -p out; echo setup > out/a"]')
+    worktree = repo.create_worktree("fix")
+    for version in "123":
+        worktree.write_files({"out/a": version})
+        [finding] = worktree.run_json("setup", "--rerun")["findings"]
+    assert list(worktree.path.glob(".wtt-backup/*/")) == [worktree / finding["path"]]
+    assert read_backups(worktree) == {"out/a": "3"}
+    worktree.write_files({"later": "mine"})
+    worktree.run_wtt(*finding["message"].split("`")[1].split()[1:])
+    assert [(worktree / path).read_text() for path in ("out/a", "later")] == ["3", "mine"]

@@ -31,6 +31,7 @@ from worktree_tools.snapshots.store import (
     WorkState,
     open_store,
 )
+from worktree_tools.storage.paths import BACKUP_DIRECTORY_NAME
 lazy from worktree_tools.ecosystems.directories import is_dependency_path
 
 MAX_FILE_BYTES = 5 * 10**7
@@ -262,7 +263,7 @@ class _IgnoredFiles:
 
     def _exclude_directory(self, path: str) -> bool:
         name = path.rpartition("/")[2]
-        if is_cache_path(path) or name.startswith(".wtt"):
+        if is_cache_path(path) or (name.startswith(".wtt") and name != BACKUP_DIRECTORY_NAME):
             return True
         with suppress(OSError):
             if b"/worktrees/" in (gitfile := _read_gitfile(self._root / path)):

@@ -36,7 +36,6 @@ from worktree_tools.snapshots.store import (
     MAX_AGE_DAYS,
     Checkpoint,
     CheckpointStore,
-    FileVersion,
     WorkState,
     find_store,
     list_stores,
@@ -263,7 +262,7 @@ class _FileWriter:
         target = self._target
         paths = self._paths - self.unrestored_paths
         for path in paths.intersection(target.files):
-            is_written = self._write_version(self._new_directory / path, target.files[path])
+            is_written = self._store.export_file(target.files[path], self._new_directory / path)
             (self.written_paths if is_written else self.unrestored_paths).add(path)
         paths = paths.difference(target.files, target.deleted_paths)
         with self._git.temporary_index(copy_from=self._git.git_directory / "index") as git:
@@ -295,7 +294,7 @@ class _FileWriter:
             for path in (*present.operation_files, *OPERATION_DIRECTORY_NAMES):
                 remove_tree(git_directory / path)
             for path, version in files.items():
-                if not self._write_version(git_directory / path, version):
+                if not self._store.export_file(version, git_directory / path):
                     self.unrestored_paths.add(f".git/{path}")
 
     def restore_submodules(self, source: Path | None, deleted_paths: set[str]) -> None:
@@ -311,16 +310,6 @@ class _FileWriter:
                 args = ("checkout", "--quiet", "--no-overwrite-ignore", "--detach", commit, "--")
                 if git.run(*args, allowed_statuses=None).status:
                     self.unrestored_paths.add(path)
-
-    def _write_version(self, path: Path, version: FileVersion) -> bool:
-        if (content := self._store.read_content(version.digest)) is None:
-            return False
-        if stat.S_ISLNK(version.mode):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.symlink_to(os.fsdecode(content))
-        else:
-            fs.write_atomically(path, content, stat.S_IMODE(version.mode))
-        return True
 
     def _list_occupants(self, path: str) -> list[str]:
         return list(list_obstructions(self._root, TreeDiffEntry("A", "100644", path)))

@@ -11,6 +11,7 @@ expiry reads no checkpoint.
 import hashlib
 import itertools
 import os
+import stat
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -176,6 +177,17 @@ class CheckpointStore:
         content = fs.read_bytes_if_exists(self.directory / "content" / digest)
         is_intact = content is not None and hashlib.sha256(content).hexdigest() == digest
         return content if is_intact else None
+
+    def export_file(self, version: FileVersion, path: Path) -> bool:
+        """Create `path`, or return False if the content has expired or is damaged."""
+        if (content := self.read_content(version.digest)) is None:
+            return False
+        if stat.S_ISLNK(version.mode):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.symlink_to(os.fsdecode(content))
+        else:
+            fs.write_atomically(path, content, stat.S_IMODE(version.mode))
+        return True
 
     def get_replaced_directory(self, checkpoint_id: int | str) -> Path:
         return self.directory / "replaced" / str(checkpoint_id)
