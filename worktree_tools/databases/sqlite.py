@@ -8,16 +8,11 @@ from contextlib import closing
 from pathlib import Path
 lazy import sqlite3
 
-from worktree_tools.fs import is_file, path_exists, read_bytes_if_exists
+from worktree_tools.filetree.sqlite_files import SIDECAR_SUFFIXES as SIDECAR_SUFFIXES
+from worktree_tools.filetree.sqlite_files import is_sqlite_file as is_sqlite_file
+from worktree_tools.fs import path_exists
 
-SIDECAR_SUFFIXES = ("-wal", "-shm", "-journal")
-
-_HEADER = b"SQLite format 3\0"
 _LOCK_TIMEOUT_SECONDS = 30
-
-
-def is_sqlite_file(path: Path) -> bool:
-    return is_file(path) and read_bytes_if_exists(path, len(_HEADER)) == _HEADER
 
 
 def copy_sqlite_file(source: Path, destination: Path) -> None:

@@ -19,6 +19,7 @@ from worktree_tools.filetree.manifest import (
 from worktree_tools.filetree.pool import ProgressCallback, run_job
 from worktree_tools.filetree.scan import ChangeKind, diff_tree, find_changed_source_directories
 from worktree_tools.filetree.signature import UNKNOWN_SIGNATURE
+from worktree_tools.filetree.sqlite_files import find_sqlite_file
 from worktree_tools.filetree.sync_job import (
     DirectoryUpdate,
     GroupUpdate,
@@ -82,7 +83,8 @@ def sync_tree_until_stable(
     """Synchronize until the copy equals one state of `source`, or raise `SourceChangedError`.
 
     Continuous changes are tolerated in the paths that `is_volatile` accepts, such as caches, and
-    in a ctime alone, which is the effect of a new hard link to a package store.
+    in a ctime alone, which is the effect of a new hard link to a package store. They are also
+    tolerated in a SQLite file, which the caller must then copy with SQLite's backup API.
     """
     manifest = previous or EMPTY_MANIFEST
     for pass_index in range(_MAX_PASS_COUNT):
@@ -99,7 +101,8 @@ def sync_tree_until_stable(
             return manifest
     with suppress(FileNotFoundError, NotADirectoryError):  # An entry was removed during the scan.
         changes = diff_tree(source, manifest, Side.SOURCE)
-        if all(c.kind is ChangeKind.CTIME_CHANGED or is_volatile(c.path) for c in changes):
+        paths = (c.path for c in changes if c.kind is not ChangeKind.CTIME_CHANGED)
+        if all(is_volatile(path) or find_sqlite_file(source, path) for path in paths):
             return manifest
     message = "Another process kept changing the directory during the copy"
     raise SourceChangedError(errno.EBUSY, message, str(source))

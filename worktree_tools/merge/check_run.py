@@ -141,8 +141,9 @@ def run_hermetic_checks(
             progress=progress,
             check_cancelled=runner.check_setup_cancelled,
         )
+        database_note = explain_check_databases(setup.findings)
         if failure := convert_setup_findings(setup.findings):
-            return failure
+            return failure._replace(detail="\n".join(filter(None, (failure.detail, database_note))))
         if checkout.diff_tracked_files(baseline):
             checkout.accept_files_with_equal_content(baseline)
             if patch := checkout.diff_tracked_files(baseline):
@@ -151,7 +152,7 @@ def run_hermetic_checks(
             if failure := runner.run_check(command):
                 notes = (
                     _describe_undeclared_packages(snapshot, failure.detail),
-                    explain_check_databases(setup.findings),
+                    database_note,
                 )
                 failure = failure._replace(detail="\n".join(filter(None, (failure.detail, *notes))))
                 break

@@ -40,6 +40,7 @@ class Step(NamedTuple):
     is_repeated: bool = False  # Whether it runs in every setup and check, whatever its key.
     reads_source: bool = False  # Whether it also runs when HEAD is not the commit of the record.
     is_damaged: bool = False  # Whether its result was changed or deleted since it succeeded.
+    defers_failure: bool = False  # Whether the next step runs even if this one fails.
     project: Project | None = None
     # Returns True if the user has done the step's work. Only the readiness check calls it.
     verify: Callable[[], bool | None] | None = None
@@ -54,10 +55,13 @@ def iterate_steps(context: SetupContext) -> Iterator[Step]:
     if not context.is_check and (modules := read_bytes(context.checkout / ".gitmodules")):
         reason, verify = "The submodules are not checked out.", partial(_has_submodules, context)
         yield Step("submodules", _populate_submodules, hash_values(modules), reason, verify=verify)
-    yield Step("copy", _copy_ignored_paths, is_repeated=True)
+    # Until the next step has run, a copied env file names the developer's database.
+    yield Step("copy", _copy_ignored_paths, is_repeated=True, defers_failure=True)
     env_key = metadata.compute_env_key(expand_env_templates(snapshot, worktree))
     reason = "The values of `worktree.env` are not set."
-    yield Step("env", _configure_environment, env_key, reason if env_key else "", is_repeated=True)
+    yield Step(
+        "env", env_setup.configure_environment, env_key, reason if env_key else "", is_repeated=True
+    )
     yield Step("path-dependencies", link_path_dependencies, is_repeated=True)
     for project in context.active_projects:
         if project.has_install_step:
@@ -78,11 +82,13 @@ def run_steps(context: SetupContext, should_run: Callable[[Step], bool]) -> None
     # Recording the projects keeps one active, and so stale, after its installation is deleted.
     project_keys = tuple(project.identifier for project in context.active_projects)
     context.save_record(context.record._replace(failures=(unfinished,), project_keys=project_keys))
-    failures: Sequence[Finding] = ()
+    failures: list[Finding] = []
     has_unlisted_inputs = any(c.path_patterns for c in context.snapshot.config.setup_commands)
     try:
         for step in iterate_steps(context):
-            if should_run(step) and (failures := _run_step(context, step)):
+            if should_run(step):
+                failures += _run_step(context, step)
+            if failures and not step.defers_failure:
                 break
     finally:
         if context.backup:
@@ -167,7 +173,7 @@ def _build_command_step(context: SetupContext, command: Check, earlier: Sequence
         entries = list_index_entries(context.worktree.git, *pathspecs)
         key = hash_values([(entry.path, entry.object_id) for entry in entries])
         reason = f"`{command.command}` has not run since its `paths` changed."
-    return Step(name, partial(run_setup_command, command=command.command), key, reason)
+    return Step(name, partial(_run_command, command=command.command), key, reason)
 
 
 def _has_submodules(context: SetupContext) -> bool:
@@ -242,8 +248,9 @@ def _report_skipped_projects(context: SetupContext) -> Iterator[Finding]:
         yield Finding(FindingCode.ABSENT, roots[0], None, message)
 
 
-def _configure_environment(context: SetupContext) -> Iterable[Finding]:
-    return env_setup.configure_environment(context, context.source_ignored_paths)
+def _run_command(context: SetupContext, command: str) -> Iterator[Finding]:
+    yield from run_setup_command(context, command)
+    yield from env_setup.isolate_recreated_env_files(context)
 
 
 def _restore_parked_caches(context: SetupContext) -> Iterable[Finding]:

@@ -1,15 +1,18 @@
 """The setup step that gives a worktree its own variables and databases."""
 
+import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from worktree_tools.databases.detection import DatabaseReference, Engine
+from worktree_tools.databases.sqlite import copy_sqlite_file
 from worktree_tools.ecosystems.directories import is_dependency_name, is_dependency_path
 from worktree_tools.errors import convert_exception
 from worktree_tools.filetree.caches import is_cache_path
+from worktree_tools.filetree.sqlite_files import SIDECAR_SUFFIXES, find_sqlite_file
 from worktree_tools.formatting import format_size, format_truncated_list
-from worktree_tools.fs import create_ignored_directory, write_atomically
+from worktree_tools.fs import create_ignored_directory, is_file, write_atomically
 from worktree_tools.git.index import select_ignored_paths
 from worktree_tools.provision import databases
 from worktree_tools.provision.context import SetupContext
@@ -23,26 +26,54 @@ from worktree_tools.relative_paths import is_env_file, list_parent_paths
 from worktree_tools.storage.paths import SQLITE_DIRECTORY_NAME
 lazy from worktree_tools.databases import copies
 lazy from worktree_tools.databases.client import DatabaseError
-lazy from worktree_tools.databases.sqlite import copy_sqlite_file
 
 _SHARED_KEY = "worktree.shared_databases"
 _RAILS_CONFIG_PATH = "config/database.yml"
 _EXPORT_HINT = 'Commands that wtt starts have the values; in a shell, run `eval "$(wtt env)"`.'
 
 
-def configure_environment(context: SetupContext, ignored_paths: Sequence[str]) -> list[Finding]:
+def configure_environment(context: SetupContext) -> list[Finding]:
     """Write `worktree.env`, and copy each database that the worktree has no copy of yet.
 
-    `ignored_paths` are those of the source. No finding blocks readiness.
+    No finding blocks readiness.
     """
-    snapshot, worktree = context.snapshot, context.worktree
-    values = expand_env_templates(snapshot, worktree)
-    written_files, unwritten_files = _list_env_files(context, ignored_paths, bool(values))
-    owner = databases.get_owner(snapshot, worktree)
-    owner = owner._replace(written_files=written_files, unwritten_files=unwritten_files)
-    if _is_check(context):  # A copy that a killed run left must not be reused.
+    values = expand_env_templates(context.snapshot, context.worktree)
+    owner = _find_env_files(context, needs_root_file=bool(values))
+    if context.is_check:  # A copy that a killed run left must not be reused.
         owner = owner._replace(id=os.urandom(16).hex())
-    _write_configured_values(context, written_files, values)
+    _write_configured_values(context, owner.written_files, values)
+    return [*_repair_sqlite_files(context), *_isolate_databases(context, owner, values)]
+
+
+def isolate_recreated_env_files(context: SetupContext) -> list[Finding]:
+    """Isolate again if a command such as `cp .env.example .env` has restored an original's name.
+
+    A name that no file of the source has is the command's own choice, and is kept.
+    """
+    snapshot, owner = context.snapshot, _find_env_files(context, needs_root_file=False)
+    values = expand_env_templates(snapshot, context.worktree)
+    isolation = Isolation(snapshot, context.worktree, owner, os.environ, values)
+    names = {
+        item.reference.name
+        for item in isolation.files.assignments
+        if item.reference
+        and item.path in owner.written_files
+        and isolation.get_value(item) != item.value
+    }
+    if not names:
+        return []
+    paths = filter(is_env_file, [*context.tracked_paths.paths, *context.source_ignored_paths])
+    originals = databases.EnvFiles(snapshot.source_directory, paths, os.environ).references
+    if names.isdisjoint(reference.name for reference in originals):
+        return []
+    return _isolate_databases(context, owner, values)
+
+
+def _isolate_databases(
+    context: SetupContext, owner: DatabaseOwner, values: Mapping[str, str]
+) -> list[Finding]:
+    snapshot, worktree = context.snapshot, context.worktree
+    written_files, unwritten_files = owner.written_files, owner.unwritten_files
     isolation = Isolation(snapshot, worktree, owner, os.environ, values)
     exports = isolation.list_exports()
     unwritten_names = _list_unwritten_names(isolation, owner, values)
@@ -66,7 +97,7 @@ def configure_environment(context: SetupContext, ignored_paths: Sequence[str]) -
         *_report_exports(isolation, owner, exports),
         *_report_shared_databases(context, assignments),
         *_copy_server_databases(context, isolation, owner, assignments),
-        *_copy_sqlite_files(context, isolation, assignments, ignored_paths),
+        *_copy_sqlite_files(context, isolation, assignments),
     ]
 
 
@@ -86,10 +117,6 @@ def report_absent_env_paths(context: SetupContext) -> None:
                     context.findings.append(Finding(FindingCode.ABSENT, path, None, message))
 
 
-def _is_check(context: SetupContext) -> bool:
-    return context.snapshot.is_check_worktree(context.worktree)
-
-
 def _is_data_directory(checkout: Path, path: str) -> bool:
     return not (
         is_dependency_name(os.path.basename(path))
@@ -98,21 +125,27 @@ def _is_data_directory(checkout: Path, path: str) -> bool:
     )
 
 
-def _list_env_files(
-    context: SetupContext, ignored_paths: Sequence[str], needs_root_file: bool
-) -> tuple[list[str], list[str]]:
-    """Return the worktree's env files that setup may change, and those that it may not."""
-    checkout, provisioned_paths = context.checkout, context.record.provisioned_paths
-    copied_paths = {entry.path for entry in provisioned_paths if not entry.is_link}
-    candidates = [*os.listdir(checkout), *ignored_paths, *(e.path for e in provisioned_paths)]
+def _iterate_nested_files(context: SetupContext, copied_paths: Iterable[str]) -> Iterator[str]:
+    """Yield the files in those of `copied_paths` that are directories, apart from dependencies."""
+    checkout = context.checkout
     for path in copied_paths:
         if (checkout / path).is_dir() and _is_data_directory(checkout, path):
             for directory, subdirectories, names in (checkout / path).walk():
-                subdirectories[:] = [
-                    name for name in subdirectories if not is_dependency_name(name)
-                ]
-                prefix = directory.relative_to(checkout)
-                candidates += [f"{prefix}/{name}" for name in names if is_env_file(name)]
+                subdirectories[:] = [n for n in subdirectories if not is_dependency_name(n)]
+                prefix = str(directory.relative_to(checkout))
+                yield from (f"{prefix}/{name}" for name in names)
+
+
+def _find_env_files(context: SetupContext, *, needs_root_file: bool) -> DatabaseOwner:
+    """Return the worktree's owner record with the env files that it has now."""
+    checkout, provisioned_paths = context.checkout, context.record.provisioned_paths
+    copied_paths = {entry.path for entry in provisioned_paths if not entry.is_link}
+    candidates = itertools.chain(
+        os.listdir(checkout),
+        context.source_ignored_paths,
+        (entry.path for entry in provisioned_paths),
+        _iterate_nested_files(context, copied_paths),
+    )
     paths = set(filter(databases.is_active_env_file, context.tracked_paths.paths))
     paths.update(p for p in candidates if is_env_file(p) and p not in context.tracked_paths)
     paths = {path for path in paths if os.path.lexists(checkout / path)}
@@ -129,7 +162,8 @@ def _list_env_files(
     copied = {p for p in private_paths if copied_paths & {p, *list_parent_paths(p)}}
     ignored = copied | select_ignored_paths(context.worktree.git, private_paths - copied)
     written = {path for path in paths if targets[path] in ignored}
-    return sorted(written), sorted(paths - written)
+    owner = databases.get_owner(context.snapshot, context.worktree)
+    return owner._replace(written_files=sorted(written), unwritten_files=sorted(paths - written))
 
 
 def _resolve_links(context: SetupContext, path: str) -> str:
@@ -255,13 +289,13 @@ def _report_shared_databases(
     for key, (path, server) in shared.items():
         choice = f"add {key} to `{_SHARED_KEY}`"
         if server.engine is Engine.SERVICE:
-            if _is_check(context):
+            if context.is_check:
                 continue
             message = (
                 f"{key} names a server that every worktree shares. Give each its own with "
                 f"`worktree.env` (see the guide), or {choice}."
             )
-        elif _is_check(context):
+        elif context.is_check:
             message = (
                 f"{key} names a database on another host ({server.host}), so the checks got a name "
                 f"that does not exist. Use a local server, set {key} in `worktree.env`, or "
@@ -315,7 +349,7 @@ def _copy_server_databases(
             context.worktree.name,
             common_directory,
             list(isolation.files.contents),
-            _is_check(context),
+            context.is_check,
         )
         accounts = dict.fromkeys(account for _, other in group for account in other.accounts)
         errors = []
@@ -362,9 +396,9 @@ def _copy_sqlite_files(
     context: SetupContext,
     isolation: Isolation,
     assignments: Sequence[Assignment],
-    ignored_paths: Sequence[str],
 ) -> Iterator[Finding]:
     source, checkout = context.snapshot.source_directory, context.checkout
+    ignored_paths = context.source_ignored_paths
     originals = {path: source / path for path in _list_ignored_sqlite_files(source, ignored_paths)}
     for item in assignments:
         if item.reference and item.reference.server.engine is Engine.SQLITE:
@@ -382,26 +416,50 @@ def _copy_sqlite_files(
         if original.is_file()
         and path not in context.tracked_paths
         and os.path.realpath(checkout / path) == str(checkout / path)  # Not in `worktree.link`.
-        and (_is_check(context) or not (checkout / path).exists())
+        and not (checkout / path).exists()
     ]
     ignored_here = select_ignored_paths(context.worktree.git, pending_paths)
     for path in pending_paths:
-        size_bytes = originals[path].stat().st_size
-        if path not in ignored_here:
-            cause = "it is not in .gitignore, so it could be committed"
-        elif size_bytes > copies.MAX_COPY_BYTES:
-            limit = format_size(copies.MAX_COPY_BYTES)
-            cause = f"it has {format_size(size_bytes)}, and the limit is {limit}"
+        cause: str | None = "it is not in .gitignore, so it could be committed"
+        if path in ignored_here:
+            cause = _copy_sqlite_file(originals[path], checkout / path)
+        if cause:
+            yield _build_sqlite_failure(context, originals[path], path, cause)
         else:
-            try:
-                copy_sqlite_file(originals[path], checkout / path)
-            except OSError as error:
-                cause = convert_exception(error).message
-            else:
-                context.save_provisioned_path(ProvisionedPath(path, ProvisionMethod.COPY), [path])
-                continue
-        message = (
-            f"The database {originals[path]} was not copied: {cause}. Fix the cause and run "
-            f"{context.retry_command}, or copy it to {checkout / path} with SQLite's `.backup`."
-        )
-        yield Finding(FindingCode.DATABASE_NOT_COPIED, path, None, message)
+            context.save_provisioned_path(ProvisionedPath(path, ProvisionMethod.COPY), [path])
+
+
+def _repair_sqlite_files(context: SetupContext) -> Iterator[Finding]:
+    """Copy again each SQLite file that was in use while its directory was copied."""
+    nested_paths = _iterate_nested_files(context, context.fresh_copies)
+    source = context.snapshot.source_directory
+    for path in filter(None, {find_sqlite_file(source, path) for path in nested_paths}):
+        original, copy = source / path, context.checkout / path
+        if not is_file(copy, follow_symlinks=False):
+            continue
+        logs = (f"{file}{suffix}" for file in (original, copy) for suffix in SIDECAR_SUFFIXES)
+        if any(map(os.path.lexists, logs)) or original.stat().st_mtime != copy.stat().st_mtime:
+            if cause := _copy_sqlite_file(original, copy):
+                copy.unlink()
+                yield _build_sqlite_failure(context, original, path, cause)
+            context.save_file_digests([path])
+
+
+def _copy_sqlite_file(original: Path, destination: Path) -> str | None:
+    """Return why the copy failed, or None."""
+    try:
+        if (size_bytes := original.stat().st_size) > copies.MAX_COPY_BYTES:
+            limit = format_size(copies.MAX_COPY_BYTES)
+            return f"it has {format_size(size_bytes)}, and the limit is {limit}"
+        copy_sqlite_file(original, destination)
+    except OSError as error:
+        return convert_exception(error).message
+    return None
+
+
+def _build_sqlite_failure(context: SetupContext, original: Path, path: str, cause: str) -> Finding:
+    message = (
+        f"The database {original} was not copied: {cause}. Fix the cause and run "
+        f"{context.retry_command}, or copy it to {context.checkout / path} with SQLite's `.backup`."
+    )
+    return Finding(FindingCode.DATABASE_NOT_COPIED, path, None, message)
