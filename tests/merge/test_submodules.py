@@ -79,8 +79,8 @@ class TestObjectsOfTheMainCheckout:
         worktree = project.create_worktree("task")
         Checkout(project / "library").commit({"later": ""})
         project.commit()
-        project.run_wtt("sync", "task")
-        assert (worktree / "library/later").exists()
+        result = project.run_wtt("sync", "task")
+        assert (worktree / "library/later").exists(), result.stdout
 
     def test_missing_pin_is_a_finding_until_the_remote_can_be_reached(self, project, library):
         offline_library = Checkout(f"{library.path}-offline")

@@ -51,15 +51,17 @@ class SubmoduleUpdater(NamedTuple):
             if is_selected:
                 if source and source_directory and path_exists(source_directory / ".git"):
                     _import_objects(git, submodule, source)
-                self._check_out_pin(git, submodule)
+                self._check_out_pin(git, submodule, is_populated=head is not None)
                 updated.append(nested_git := Git.for_work_tree(directory))
                 updated += self.update(nested_git, source_directory, old_commit and head)
         return updated
 
-    def _check_out_pin(self, git: Git, submodule: Submodule) -> None:
-        """Git contacts the submodule's remote only if it lacks the pinned commit."""
+    def _check_out_pin(self, git: Git, submodule: Submodule, *, is_populated: bool) -> None:
         activation = f"--config-env=submodule.{submodule.name}.active=WTT_TRUE"
-        options = ("--checkout", "--force" if self.is_forced else "--init")
+        options = ["--checkout"] if self.is_forced else ["--checkout", "--init"]
+        options += ["--force"] if self.is_forced or not is_populated else []
+        # Git would also contact the remote for a commit that it has, but on no ref.
+        options += ["--no-fetch"] if _has_pinned_commit(git, submodule) else []
         args = ("submodule", "--quiet", "update", *options, "--", f":(literal){submodule.path}")
         env = {**self.env, "WTT_TRUE": "true"}
         git.run(*self.git_options, activation, *args, env=env, timeout=self.timeout)
@@ -108,8 +110,9 @@ def _read_pin(git: Git, commit: str, path: str) -> str | None:
 
 
 def _read_submodule_head(directory: Path) -> str | None:
-    is_populated = path_exists(directory / ".git")
-    return resolve_commit(Git.for_work_tree(directory), "HEAD") if is_populated else None
+    """Return None unless the submodule is populated. A failed checkout leaves it without index."""
+    git = Git.for_work_tree(directory)
+    return resolve_commit(git, "HEAD") if path_exists(git.git_directory / "index") else None
 
 
 def _is_empty_directory(path: Path) -> bool:
@@ -119,7 +122,7 @@ def _is_empty_directory(path: Path) -> bool:
 def _import_objects(git: Git, submodule: Submodule, source: Path) -> None:
     """Give the submodule's git directory the objects of its counterpart in `source`."""
     origin = Git(Git.for_work_tree(source / submodule.path).git_directory)
-    destination = git.git_directory / "modules" / submodule.name
+    destination = _get_module_git(git, submodule).git_directory
     urls = {
         _read_gitmodules(g, "url").get(submodule.name) for g in (git, Git.for_work_tree(source))
     }
@@ -127,14 +130,24 @@ def _import_objects(git: Git, submodule: Submodule, source: Path) -> None:
         return
     if not path_exists(destination):
         _clone_git_directory(origin, destination)
-        return
+    elif not _has_pinned_commit(git, submodule):
+        refspecs = ("+refs/remotes/*:refs/remotes/*", submodule.pinned_commit)
+        args = ("--quiet", "--no-recurse-submodules", "--", origin.directory, *refspecs)
+        _get_module_git(git, submodule).run(
+            *_LOCAL_TRANSPORT, "fetch", *args, allowed_statuses=None
+        )
+
+
+def _get_module_git(git: Git, submodule: Submodule) -> Git:
     # The explicit work tree overrides `core.worktree`, which may name a missing directory.
-    module = Git(destination, destination)
+    directory = git.git_directory / "modules" / submodule.name
+    return Git(directory, directory)
+
+
+def _has_pinned_commit(git: Git, submodule: Submodule) -> bool:
     query = ("cat-file", "-e", submodule.pinned_commit)
-    if module.run(*query, allowed_statuses=None, env=NO_LAZY_FETCH).status:
-        refspecs = ("refs/remotes/*:refs/remotes/*", submodule.pinned_commit)
-        fetch = ("fetch", "--quiet", "--no-recurse-submodules", "--", origin.directory, *refspecs)
-        module.run(*_LOCAL_TRANSPORT, *fetch, allowed_statuses=None)
+    result = _get_module_git(git, submodule).run(*query, allowed_statuses=None, env=NO_LAZY_FETCH)
+    return result.status == 0
 
 
 def _clone_git_directory(origin: Git, destination: Path) -> None:
