@@ -53,6 +53,15 @@ def test_failed_write_names_sandbox_setting_of_calling_agent(repo, variable, set
     assert "WTT_SKIP" not in stderr
 
 
+def test_read_only_worktree_registry_names_excluded_commands(repo, tmp_path):
+    repo.add_worktree("own")
+    command = build_sandbox_command(tmp_path, "new", "other")
+    index = command.index("--setenv")
+    command[index:index] = ["--ro-bind", repo / ".git/worktrees", repo / ".git/worktrees"]
+    stderr = repo.run(*command, env={"CLAUDE_CODE_CHILD_SESSION": "1"}, status=1).stderr
+    assert '"excludedCommands": ["wtt new *"' in stderr
+
+
 def test_doctor_and_merges_name_sandbox_setting_of_installed_agent(repo):
     repo.configure('[merge]\nchecks = ["true"]')
     repo.run_wtt("install", "--agent", "codex")

@@ -56,6 +56,8 @@ def is_sandboxed_commit(snapshot: RepositorySnapshot, commit: str | None) -> boo
 def _list_unwritable_directories(snapshot: RepositorySnapshot) -> list[Path]:
     # Agents protect `.git` inside a writable directory, so it is listed in its own right.
     directories = [snapshot.common_directory, snapshot.worktree_root, snapshot.source_directory]
+    if os.access(snapshot.common_directory, os.W_OK):  # Claude Code protects only this part.
+        directories.append(snapshot.common_directory / "worktrees")
     return list(filter(_is_denied_by_sandbox, dict.fromkeys(directories)))
 
 

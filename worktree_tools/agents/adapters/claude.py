@@ -61,7 +61,9 @@ class ClaudeAdapter(Adapter):
     isolates_subagents = True
     writable_paths_setting = (
         'Claude Code: add {"sandbox": {"filesystem": {"allowWrite": PATHS}}} '
-        "to .claude/settings.local.json"
+        "to .claude/settings.local.json. Its sandbox keeps .git/worktrees read-only even then, so "
+        'also add "excludedCommands": ["wtt new *", "wtt merge *"] under "sandbox". Setup and '
+        "checks then run outside the sandbox."
     )
     allows_comments = False
     hook_disabling_options = (

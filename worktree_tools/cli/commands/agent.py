@@ -9,8 +9,8 @@ from worktree_tools.cli.output import CommandOutput, define_command
 def handle_agent_hook(name: str) -> CommandOutput:
     """Handle a coding agent's hook. The installed hooks call this.
 
-    NAME is claude, codex, gemini or cursor. The payload is read from stdin. A failure is logged for
-    `wtt doctor`, and never blocks the agent.
+    NAME is the agent, as for `wtt install --agent`. The payload is read from stdin. A failure is
+    logged for `wtt doctor`, and never blocks the agent.
     """
     output, exit_status = handle_standard_input(name)
     return CommandOutput({"output": output}, output, exit_status)
