@@ -74,18 +74,17 @@ def handle_hook(agent_name: str, data: bytes) -> HookResponse:
         for checkout in list_checkouts(scope):
             if is_repair_needed(checkout.common_directory):
                 repair_hooks(checkout.repository)
-        conversation_id, subagent_id = (
-            adapter.get_conversation_id(payload),
-            payload.get_string("agent_id"),
-        )
-        is_isolated = adapter.isolates_subagents and bool(subagent_id)
-        pid = adapter.get_agent_pid()
-        caller = HookCaller(adapter.name, conversation_id, directory, pid, subagent_id, is_isolated)
+        caller = _parse_caller(adapter, payload, directory, scope)
+        response = None
         if event not in (*TOOL_EVENTS, AgentEvent.AFTER_EDIT):
-            response = turns.handle_turn_event(adapter, event, payload, caller, scope)
-        else:
-            call = _parse_tool_call(adapter, event, payload, directory)
-            response = _handle_tool_event(adapter, event, payload, caller, scope, call)
+            response = turns.handle_turn_event(adapter, event, payload, caller)
+        elif call := _parse_tool_call(adapter, event, payload, directory):
+            response = _handle_tool_event(adapter, event, payload, caller, call)
+        elif (
+            event is AgentEvent.AFTER_TOOL
+            and payload.get_string("tool_name") in adapter.relocation_tool_names
+        ):
+            record_session_activity(caller, Activity.WORKING, may_relocate=not caller.subagent_id)
         return HookResponse(json.dumps(response) if response else adapter.empty_response)
     except Exception as exception:
         error = diagnose_exception(exception)
@@ -96,10 +95,19 @@ def handle_hook(agent_name: str, data: bytes) -> HookResponse:
         stdout = adapter.empty_response if adapter else ""
         if adapter and caller and call and event is AgentEvent.BEFORE_TOOL:
             with suppress(Exception):  # The first failure is the one to report.
-                if decision := _checkpoint_unguarded_command(caller, scope, call):
+                if decision := _checkpoint_unguarded_command(caller, call):
                     stdout = json.dumps(adapter.build_decision_response(decision))
         # The worktree hooks replace the agent's own action, so it must learn of their failure.
         return HookResponse(stdout, f"worktree-tools: {error}", int(event in WORKTREE_EVENTS))
+
+
+def _parse_caller(
+    adapter: Adapter, payload: Payload, cwd: Path, scope: SessionScope | None
+) -> HookCaller:
+    conversation_id, pid = adapter.get_conversation_id(payload), adapter.get_agent_pid()
+    subagent_id = payload.get_string("agent_id")
+    is_isolated = adapter.isolates_subagents and bool(subagent_id)
+    return HookCaller(adapter.name, conversation_id, cwd, scope, pid, subagent_id, is_isolated)
 
 
 def _parse_tool_call(
@@ -123,26 +131,14 @@ def _parse_tool_call(
 
 
 def _handle_tool_event(
-    adapter: Adapter,
-    event: AgentEvent,
-    payload: Payload,
-    caller: HookCaller,
-    scope: SessionScope | None,
-    call: ToolCall | None,
+    adapter: Adapter, event: AgentEvent, payload: Payload, caller: HookCaller, call: ToolCall
 ) -> JsonObject | None:
     is_before = event is AgentEvent.BEFORE_TOOL
-    if not call:
-        if (
-            event is AgentEvent.AFTER_TOOL
-            and payload.get_string("tool_name") in adapter.relocation_tool_names
-        ):
-            record_session_activity(
-                caller, scope, Activity.WORKING, may_relocate=not caller.subagent_id
-            )
-    elif context := record_session_activity(caller, scope, Activity.WORKING if is_before else None):
-        if is_before:
-            decision = _guard_and_start_call(context, call)
-            return adapter.build_decision_response(decision) if decision else None
+    context = record_session_activity(caller, Activity.WORKING if is_before else None)
+    if context and is_before:
+        decision = _guard_and_start_call(context, call)
+        return adapter.build_decision_response(decision) if decision else None
+    if context:
         has_failed = event is AgentEvent.TOOL_FAILURE or adapter.has_tool_error(payload)
         _record_call_result(context, call._replace(paths=()) if has_failed else call)
     return None
@@ -163,7 +159,7 @@ def _guard_and_start_call(context: SessionContext, call: ToolCall) -> Permission
         guards.check_confinement(context, analysis, Access.WRITES)
         or (analysis.commands and shared_state.check_stash(analysis.commands))
         # 2. Refuse once what may be wrong.
-        or _refuse_once(context.caller, call, _check_possible_writes(context, analysis))
+        or _record_first_refusal(context.caller, call, _check_possible_writes(context, analysis))
         # 3. Become the only writer, and make sure that `wtt undo` can reverse the call.
         or _acquire_leases(context, analysis.list_scopes(Access.MAY_WRITE))
         or _record_checkpoints(context, call, analysis)
@@ -185,10 +181,10 @@ def _check_possible_writes(context: SessionContext, analysis: guards.CallAnalysi
     return None
 
 
-def _refuse_once(
+def _record_first_refusal(
     caller: HookCaller, call: ToolCall, reason: str | None, kind: str = "write"
 ) -> str | None:
-    """Return `reason`, and record it, unless `call` was recently refused for that `kind` of reason.
+    """Record and return `reason`, unless `call` was recently refused for that `kind` of reason.
 
     The record is an empty file, which can be created on a full disk, unlike a row.
     """
@@ -257,16 +253,16 @@ def _start_checkpoints(
         checkpointing.start_command(s.git, text, session_id) for s, text in checkouts.items()
     ]
     reason = " ".join(filter(None, failures))
-    return _refuse_once(caller, call, reason and f"Not run, this once. {reason}", "checkpoint")
+    return _record_first_refusal(
+        caller, call, reason and f"Not run, this once. {reason}", "checkpoint"
+    )
 
 
-def _checkpoint_unguarded_command(
-    caller: HookCaller, scope: SessionScope | None, call: ToolCall
-) -> PermissionDecision | None:
+def _checkpoint_unguarded_command(caller: HookCaller, call: ToolCall) -> PermissionDecision | None:
     """After a failure of the guards, such as a full disk, still record a checkpoint or say so."""
     if not call.command or all(map(is_read_only, parse_command_line(call.command, call.directory))):
         return None
-    descriptions = dict.fromkeys(list_checkouts(scope), call.command)
+    descriptions = dict.fromkeys(list_checkouts(caller.scope), call.command)
     reason = _start_checkpoints(caller, call, caller.conversation_id, descriptions)
     return PermissionDecision(Permission.DENY, reason) if reason else None
 

@@ -43,20 +43,17 @@ def format_quoted_list(names: Sequence[str], max_count: int = _MAX_PATH_COUNT) -
     return ", ".join(items)
 
 
-def format_changed_files(paths: Sequence[str], author: Session | None) -> str:
-    attribution = f"by {author.label}" if author else "since this session last looked"
-    return f"{_format_file_count(paths)} changed {attribution}: {format_quoted_list(paths)}."
-
-
-def format_concurrent_changes(paths: Sequence[str], other_session: Session | None) -> str:
-    """Describe files that changed during the commands of `other_session`, or of the recipient."""
-    owner = other_session.label if other_session else "this session"
-    names = format_quoted_list(paths, _MAX_INFERRED_PATH_COUNT)
-    return f"{_format_file_count(paths)} changed while commands of {owner} ran: {names}."
-
-
-def _format_file_count(paths: Sequence[str]) -> str:
-    return "1 file" if len(paths) == 1 else f"{len(paths)} files"
+def format_changed_files(
+    paths: Sequence[str], session: Session | None, *, is_inferred: bool
+) -> str:
+    """Describe the changes of `session` or, if `is_inferred`, those made during its commands."""
+    count = "1 file" if len(paths) == 1 else f"{len(paths)} files"
+    if is_inferred:
+        origin = f"while commands of {session.label if session else 'this session'} ran"
+    else:
+        origin = f"by {session.label}" if session else "since this session last looked"
+    names = format_quoted_list(paths, _MAX_INFERRED_PATH_COUNT if is_inferred else _MAX_PATH_COUNT)
+    return f"{count} changed {origin}: {names}."
 
 
 def format_missing_directory(session: Session, directory: Path) -> str:

@@ -209,10 +209,8 @@ def _build_file_notes(
     for (author_id, during_id), paths in paths_by_origin.items():
         other_id = author_id or during_id
         other = scope.store.find_session(other_id) if other_id and other_id != session.id else None
-        if during_id and (other or during_id == session.id):
-            message = messages.format_concurrent_changes(paths, other)
-        else:
-            message = messages.format_changed_files(paths, other)
+        is_inferred = bool(during_id and (other or during_id == session.id))
+        message = messages.format_changed_files(paths, other, is_inferred=is_inferred)
         details = {"paths": paths, "session": author_id, "during": during_id}
         notes.append(Note(NoteKind.FILES, message, details))
     return notes

@@ -68,6 +68,7 @@ class HookCaller(NamedTuple):
     agent: str
     conversation_id: str
     working_directory: Path
+    scope: SessionScope | None  # None if the working directory is missing.
     pid: int | None
     subagent_id: str  # Empty for the main agent.
     is_isolated_subagent: bool
@@ -220,16 +221,13 @@ def _has_descendant_since(pid: int, start_time: float) -> bool:
 
 
 def record_session_activity(
-    caller: HookCaller,
-    scope: SessionScope | None,
-    activity: Activity | None,
-    *,
-    may_relocate: bool = False,
+    caller: HookCaller, activity: Activity | None, *, may_relocate: bool = False
 ) -> SessionContext | None:
-    """Update or add the session of a caller in `scope`. Return None if it is new and has no scope.
+    """Update or add the caller's session. Return None if it is new and has no scope.
 
     With `may_relocate`, the session follows its agent to another checkout.
     """
+    scope = caller.scope
     if not (session := _find_or_add_session(caller, scope)):
         return None
     is_inside = caller.working_directory.is_relative_to(session.path)

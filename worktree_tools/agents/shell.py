@@ -125,7 +125,7 @@ class _Parser:
                     raise _UnsupportedSyntaxError
                 return output
             if operator in (";;", ";&", ";;&") or command.program == "case":
-                self._consume(r"(?!\s*esac\b)\s*+\(?[^()`]*\)")  # A pattern.
+                self._consume(r"(?!\s*esac\b)\s*+\(?[^()`]{0,500}\)")  # A pattern.
             pipe = output if operator in ("|", "|&") else stdin
 
     def _parse_subshell(self, stdin: str = UNKNOWN) -> str:
@@ -212,10 +212,10 @@ class _Parser:
 
     def _find_loop_input(self, command: SimpleCommand) -> str:
         """Return a line for `read`, from its pipe or from a later `done < <(COMMAND)`."""
-        match = re.compile(r"\bdone *< *<\(").search(self._text, self._position)
+        self._pass.add_cost(len(self._text))
+        match = _compile_pattern(r"\bdone *< *<\(").search(self._text, self._position)
         if command.stdin != UNKNOWN or not match:
             return command.stdin
-        self._pass.add_cost(len(self._text))
         return _Parser(self._text[match.end() :], self._shell, self._pass)._parse_subshell()
 
     def _change_directory(self, command: SimpleCommand, must_succeed: bool) -> None:

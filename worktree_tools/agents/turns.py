@@ -38,14 +38,10 @@ lazy from worktree_tools.storage.logs import log_failure
 
 
 def handle_turn_event(
-    adapter: Adapter,
-    event: AgentEvent,
-    payload: Payload,
-    caller: HookCaller,
-    scope: SessionScope | None,
+    adapter: Adapter, event: AgentEvent, payload: Payload, caller: HookCaller
 ) -> JsonObject | None:
     if event is AgentEvent.PROMPT:
-        _record_prompt(caller, scope, adapter.get_prompt_activity(payload))
+        _record_prompt(caller, adapter.get_prompt_activity(payload))
         return None
     if caller.subagent_id:  # Its turns are part of its parent's turn.
         return None
@@ -53,12 +49,10 @@ def handle_turn_event(
     task_types = adapter.list_background_task_types(payload) if event is AgentEvent.TURN_END else []
     # A subagent resumes the turn when it completes, but a server may run all day.
     is_working = event is AgentEvent.TURN_START or not set(task_types) <= {"shell", "monitor"}
-    activity = Activity.WORKING if is_working else Activity.IDLE
-    is_mid_turn = event is AgentEvent.SESSION_START and payload.get_string("source") == "compact"
-    context = record_session_activity(
-        caller, scope, None if is_mid_turn else activity, may_relocate=is_start
-    )
-    if not context:
+    activity: Activity | None = Activity.WORKING if is_working else Activity.IDLE
+    if event is AgentEvent.SESSION_START and payload.get_string("source") == "compact":
+        activity = None  # The turn continues.
+    if not (context := record_session_activity(caller, activity, may_relocate=is_start)):
         return None
     messages = []
     if event is AgentEvent.SESSION_START:
@@ -73,13 +67,12 @@ def handle_turn_event(
             _release_session(session)
         if event is AgentEvent.SESSION_END:
             # After `clear` and `resume` the agent stays in the worktree, with another session.
-            _end_session(
-                context, is_agent_exit=payload.get_string("reason") not in ("clear", "resume")
-            )
+            is_agent_exit = payload.get_string("reason") not in ("clear", "resume")
+            _end_session(context, is_agent_exit=is_agent_exit)
+    if not messages:
+        return None
     event_name = payload.require_string("hook_event_name")
-    return (
-        adapter.build_context_response(event_name, format_context(messages)) if messages else None
-    )
+    return adapter.build_context_response(event_name, format_context(messages))
 
 
 def _start_session(context: SessionContext) -> list[str]:
@@ -111,11 +104,9 @@ def _start_turn(context: SessionContext, prompt: str) -> list[str]:
             _release_session(session)  # Not every agent reports an interrupted turn.
 
 
-def _record_prompt(
-    caller: HookCaller, scope: SessionScope | None, activity: Activity | None
-) -> None:
+def _record_prompt(caller: HookCaller, activity: Activity | None) -> None:
     """Record that the agent waits for an approval or, if `activity` is IDLE, for a prompt."""
-    if activity and (context := record_session_activity(caller, scope, None)):
+    if activity and (context := record_session_activity(caller, None)):
         session = context.session
         if activity is Activity.WAITING or not session.has_background_tasks:
             session.store.update_session(session, activity=activity)
