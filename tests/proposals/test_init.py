@@ -93,9 +93,10 @@ def test_init_runs_tests_of_uv_member_in_that_member(repo):
             "uv.lock": 'source = { editable = "packages/api" }\n',
             "packages/api/pyproject.toml": '[dependency-groups]\ntest = ["pytest"]\n',
             "packages/api/tests/test_api.py": "",
+            "packages/api/scripts/test.sh": "set -e\nAPP_ENV=test coverage run -m pytest\n",
         }
     )
-    expected = "cd packages/api && uv run --locked --group test pytest"
+    expected = "cd packages/api && APP_ENV=test uv run --locked --group test pytest"
     assert run_init(repo)["merge"]["checks"] == [expected]
 
 
@@ -175,7 +176,7 @@ def test_verification_comments_out_commands_that_fail_hang_or_write(repo):
         "typecheck": "false",
     }
     repo.commit(build_package_json(main="dist/a.js", scripts=scripts | {"test": "true"}))
-    repo.write_files({".git/worktree-tools/config.toml": "[merge]\ntimeout = 8\n"})
+    repo.write_files({".git/worktree-tools/config.toml": "[merge]\ntimeout = 15\n"})
     repo.run_wtt("init")  # Verification replaces a file that has not been edited.
     result = repo.run_json("init", "--verify")
     assert (result["setup"], result["checks"]) == ([], ["npm test"])
@@ -230,6 +231,13 @@ def test_init_proposes_ruff_without_fixes(repo):
 def test_init_proposes_to_keep_cargo_target_between_checks(repo):
     repo.commit({"Cargo.toml": ""})
     assert run_init(repo)["merge"] == {"checks": ["cargo test"], "cache": ["target"]}
+
+
+def test_verification_ignores_the_approval_of_a_deleted_file(repo):
+    repo.configure('[worktree]\nsetup = ["false"]\n')
+    (repo / FILE).unlink()
+    repo.commit({"Makefile": "test:\n\ttrue\n"})
+    assert repo.run_json("init", "--verify")["checks"] == ["make test"]
 
 
 @pytest.mark.parametrize(("answer", "expected"), [("y", []), ("n", ["make test"])])

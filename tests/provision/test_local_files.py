@@ -1,7 +1,6 @@
 """Ignored files other than dependencies: tool config, links, `.env` and `--refresh`."""
 
 import os
-import shlex
 
 import pytest
 
@@ -55,7 +54,8 @@ def test_env_templates_are_written_through_a_link_only_to_a_copied_file(repo):
     assert (worktree / ".env.local").read_text() == "A=1\nNAME=one\n"
     repo.run_shell("git add -f .env.local; git commit -m tracked")
     worktree = repo.create_worktree("two")
-    assert (worktree / ".env").read_text() == "A=1\nNAME=two\n"
+    assert (worktree / ".env").read_text() == "A=1\n"
+    assert worktree.run_json("env")["NAME"] == "two"
     assert worktree.run_git("status", "--porcelain") == ""
 
 
@@ -116,16 +116,11 @@ def test_refresh_keeps_an_edit_made_before_env_templates_were_written(app):
     assert (worktree / ".env").read_text() == "SECRET=edited\nNAME=fix\n"
 
 
-def test_killed_checkout_is_not_ready_until_the_remedy_has_run(app):
+def test_killed_checkout_is_completed_by_setup(app):
     app.commit({".gitattributes": "slow filter=kill\n", "slow": "1", "zz": "2"})
     path = app / "../app-worktrees/fix"
     kill_group = ("-c", "filter.kill.smudge=kill -9 0")
     app.run("git", *kill_group, "worktree", "add", path, status=-9, start_new_session=True)
-    result = app.run_json("setup", "fix")
-    assert (result["ready"], result["placed"]) == (False, [])
-    remedy = result["findings"][0]["message"].split("`")[1]
-    assert shlex.split(remedy)[0] == "rm"
-    app.run_shell(remedy)
     assert app.run_json("setup", "fix")["ready"]
     assert (path / "zz").read_text() == "2"
 

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from worktree_tools.ecosystems.parsing import read_text
+from worktree_tools.formatting import escape_control_characters
 from worktree_tools.merge.results import CheckFailure
 
 
@@ -32,6 +33,16 @@ class Proposal(NamedTuple):
             return self.command
         directory = f"./{self.directory}" if self.directory.startswith("-") else self.directory
         return f"cd {shlex.quote(directory)} && {self.command}"
+
+    @property
+    def rejection_reason(self) -> str:
+        """The `failure` in one line, such as "failed (exit 1)", or "" if there is none."""
+        if not (failure := self.failure):
+            return ""
+        reason = (
+            failure.cause if failure.command else failure.detail.partition("\n")[0] or failure.cause
+        )
+        return escape_control_characters(reason.removeprefix(f"`{self.shell_line}` "))
 
     @property
     def config_value(self) -> str | dict[str, str | list[str]]:

@@ -10,7 +10,6 @@ from worktree_tools.config.settings import DependencyMethod
 from worktree_tools.ecosystems.base import Project
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.filetree.copy import can_clone_between
-from worktree_tools.formatting import escape_control_characters
 from worktree_tools.fs import read_user_text, write_atomically
 from worktree_tools.merge.results import CheckFailure, MergeReason
 from worktree_tools.progress import ProgressReporter
@@ -66,6 +65,7 @@ def verify_proposals(
             setup_commands=_convert_setting("worktree.setup", [p.config_value for p in setup]),
             env_templates=config.env_templates or snapshot.config.env_templates,
             timeout_seconds=min(snapshot.config.timeout_seconds, _MAX_VERIFICATION_SECONDS),
+            unapproved_keys=frozenset(),  # An approval of an earlier file may remain.
         )
         commands = [proposal.shell_line for proposal in checks]
         try:
@@ -149,7 +149,7 @@ def _format_proposals(proposals: Sequence[Proposal]) -> str:
     for proposal in proposals:
         line = f"{_format_value(proposal.config_value)},"
         if proposal.failure:
-            line = f"# {line}  # {escape_control_characters(proposal.failure.cause)}"
+            line = f"# {line}  # {proposal.rejection_reason}"
         lines.append(f"    {line}\n")
     return f"[\n{''.join(lines)}]"
 

@@ -123,13 +123,22 @@ def _propose_tests(project: _PythonProject, directory: Directory) -> Iterator[Pr
             # The members' tests run in their own directories.
             arguments = [f"--ignore={m.path.relative_to(directory.path)}" for m in project.members]
         command = project.format_command(directory, shlex.join(["pytest", *arguments]))
-        yield directory.propose_check(command)
+        yield directory.propose_check(_find_pytest_variables(directory) + command)
     else:
         for path in directory.find_files(r"(tests?|testing)/test[^/]*\.py"):
             if "unittest" in directory.read_file(path):
                 command = f"python -m unittest discover -s {posixpath.dirname(path)}"
                 yield directory.propose_check(project.format_command(directory, command))
                 return
+
+
+def _find_pytest_variables(directory: Directory) -> str:
+    """Return the assignments, such as `ENV=test `, with which the project's script runs pytest."""
+    for path in directory.find_files(r"Makefile|[jJ]ustfile|(scripts/)?(run[-_])?tests?\.sh"):
+        pattern = r"(?m)^\s*@?((?:(?!PYTHONPATH)[A-Z_]+=[\w.-]+ )+)[\w -]*\bpytest\b"
+        if match := re.search(pattern, directory.read_file(path)):
+            return match[1]
+    return ""
 
 
 def _propose_migrations(project: _PythonProject, directory: Directory) -> Iterator[Proposal]:

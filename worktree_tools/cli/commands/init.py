@@ -75,7 +75,7 @@ def initialize_config(verify: bool) -> CommandOutput:
         "checks": layer.get("merge.checks", []),
         "env": layer.get("worktree.env", {}),
         "rejected": [
-            {"command": p.shell_line, "reason": p.failure.cause}
+            {"command": p.shell_line, "reason": p.rejection_reason}
             for p in config.proposals
             if p.failure
         ],
@@ -97,8 +97,8 @@ def _describe_detection(config: ProposedConfig) -> Iterator[str]:
         yield f"Found {', '.join(labels)}."
     for proposal in config.proposals:
         if failure := proposal.failure:
-            details = f" Log: {failure.log_path}" if failure.log_path else f"\n{failure.detail}"
-            yield f"Left out `{proposal.shell_line}`: {failure.cause}.{details}".strip()
+            yield f"Left out `{proposal.shell_line}`: {proposal.rejection_reason}"
+            yield f"  Full output: {failure.log_path}" if failure.log_path else ""
 
 
 def _offer_install_method(snapshot: RepositorySnapshot) -> None:
