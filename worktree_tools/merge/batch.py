@@ -65,7 +65,11 @@ class BatchProcessor:
         self._dry_run_commit: str | None = None  # Where a dry run would have moved the target.
 
     def process_requests(self, requests: Sequence[MergeRequest]) -> None:
-        """Run one iteration. The caller repeats it until its own requests have results."""
+        """Merge, select by bisection, check, and update the target if the check passes.
+
+        The caller repeats this until its own requests have results. After a failure, the next
+        iteration selects a smaller part of the batch.
+        """
         try:
             batch = self._merge_requests(requests)
             if not batch or self._wait_for_more_requests(requests):
@@ -109,9 +113,8 @@ class BatchProcessor:
                 if batch:  # The branch that it conflicts with may yet be refused.
                     continue
                 if isinstance(error, refusals.ConflictError):
-                    error.add_predecessors(
-                        snapshot.git, self._store.read_state(request).predecessors
-                    )
+                    predecessors = self._store.read_state(request).predecessors
+                    error.add_predecessors(snapshot.git, predecessors)
                 self._store.refuse_request(request, error)
         return batch
 
@@ -131,9 +134,8 @@ class BatchProcessor:
         if base_request and all(candidate.request != base_request for candidate in batch):
             raise refusals.build_unmerged_base_error(request.branch, base_request.branch)
         snapshot, parent = self._snapshot, batch[-1].commit if batch else base
-        if (
-            key := (parent, request.ticket, request.number, snapshot.target)
-        ) not in self._candidates:
+        key = (parent, request.ticket, request.number, snapshot.target)
+        if key not in self._candidates:
             builder = CandidateBuilder(snapshot, request, parent, self._progress)
             try:
                 self._candidates[key] = builder.create_candidate()
@@ -179,10 +181,8 @@ class BatchProcessor:
         """Refuse the first branch, unless the target fails too. Then check each branch alone."""
         snapshot, base = self._snapshot, batch[0].parent
         if (key := (base, failure.step)) not in self._target_failures:
-            merge, check_cancelled = (
-                self._describe_merge(batch[:1]),
-                partial(self._require_callers, batch),
-            )
+            merge = self._describe_merge(batch[:1])
+            check_cancelled = partial(self._require_callers, batch)
             self._target_failures[key] = check_target(
                 snapshot, merge, failure, self._progress, check_cancelled
             )
@@ -190,6 +190,7 @@ class BatchProcessor:
             self._refuse_branch(batch[0].request, base, failure, is_target_failing=False)
             return []
         # No branch is refused before all have been checked, because a later one may be the fix.
+        # Those to which the check does not apply, or those of one caller, may pass together.
         stacks = _list_stacks(batch)
         tickets = dict.fromkeys(candidate.request.ticket for candidate in batch)
         by_caller = [[c.request for c in batch if c.request.ticket == ticket] for ticket in tickets]

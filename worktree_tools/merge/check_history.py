@@ -87,10 +87,8 @@ def read_check_states(
         record = records.get(os.fsencode(branch).hex())
         if record and record.target_commit in (None, tips.get(snapshot.target)):
             entries = status_entries.get(branch, ())
-            if (
-                compute_input_checksum(snapshot, branch, tips[branch], entries)
-                == record.input_checksum
-            ):
+            checksum = compute_input_checksum(snapshot, branch, tips[branch], entries)
+            if checksum == record.input_checksum:
                 states[branch] = record.state
     return states
 
