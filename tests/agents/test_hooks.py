@@ -9,7 +9,7 @@ import pytest
 
 from tests.agents.hook_client import AGENT_NAMES, HookClient, start_idle_process
 from tests.support import Checkout
-from worktree_tools.agents.adapters.payload import MAX_PAYLOAD_BYTES
+from worktree_tools.agents.adapters.base import MAX_PAYLOAD_BYTES
 from worktree_tools.agents.adapters.registry import get_adapter
 
 HOOKS_OFF = ("-c", "core.hooksPath=/dev/null")

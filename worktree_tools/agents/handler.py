@@ -12,11 +12,13 @@ from worktree_tools.agents.adapters.base import (
     WORKTREE_EVENTS,
     Adapter,
     AgentEvent,
+    JsonObject,
+    Payload,
     Permission,
     PermissionDecision,
     ToolCall,
+    parse_payload,
 )
-from worktree_tools.agents.adapters.payload import JsonObject, Payload, parse_payload
 from worktree_tools.agents.adapters.registry import get_adapter, select_adapter
 from worktree_tools.agents.sessions import (
     HookCaller,

@@ -20,10 +20,10 @@ from worktree_tools.agents.adapters.base import (
     WORKTREE_EVENTS,
     Adapter,
     AgentEvent,
+    JsonObject,
     SettingsLayers,
     list_handlers,
 )
-from worktree_tools.agents.adapters.payload import JsonObject
 from worktree_tools.agents.adapters.registry import (
     AGENT_NAMES,
     HOOK_MARKER,

@@ -10,8 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from worktree_tools.agents.adapters.base import Adapter, AgentEvent, list_handlers
-from worktree_tools.agents.adapters.payload import JsonObject
+from worktree_tools.agents.adapters.base import Adapter, AgentEvent, JsonObject, list_handlers
 from worktree_tools.errors import ErrorCode, WttError
 
 type KeyPath = Sequence[str | int]

@@ -34,7 +34,7 @@ from worktree_tools.agents.sessions import (
     list_checkouts,
     require_current_scope,
 )
-from worktree_tools.agents.task_completion import (
+from worktree_tools.agents.worktree_release import (
     Member,
     clean_up_members,
     is_refused,

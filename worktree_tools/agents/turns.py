@@ -3,8 +3,7 @@
 import os
 from contextlib import suppress
 
-from worktree_tools.agents.adapters.base import Adapter, AgentEvent
-from worktree_tools.agents.adapters.payload import JsonObject, Payload
+from worktree_tools.agents.adapters.base import Adapter, AgentEvent, JsonObject, Payload
 from worktree_tools.agents.changes import end_commands
 from worktree_tools.agents.sessions import (
     HookCaller,

@@ -5,8 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from worktree_tools.agents.adapters.base import AgentEvent
-from worktree_tools.agents.adapters.payload import Payload
+from worktree_tools.agents.adapters.base import AgentEvent, Payload
 from worktree_tools.agents.sandbox import is_sandboxed_commit
 from worktree_tools.agents.sessions import find_scope, resolve_path
 from worktree_tools.agents.settings import read_settings_layers

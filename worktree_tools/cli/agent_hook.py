@@ -4,7 +4,7 @@ import os
 import sys
 lazy from typing import NoReturn
 
-from worktree_tools.agents.adapters.payload import read_payload_data
+from worktree_tools.agents.adapters.base import read_payload_data
 from worktree_tools.agents.handler import handle_hook
 lazy from worktree_tools.cli.console import print_message
 

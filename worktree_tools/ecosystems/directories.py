@@ -55,13 +55,14 @@ def relocate_copy(
     worktree: Path,
     checkouts: Iterable[Path],
     outward_links: Iterable[str] = (),
+    siblings: Iterable[Path] = (),
 ) -> RelocationResult:
     """Relocate `copy` from `source / relative_path` to `worktree / relative_path`.
 
     `outward_links` are the symlinks in `copy` that are known to lead out of it. `checkouts` are
-    the repository's worktrees.
+    the repository's worktrees, and `siblings` the members of the task directory of `worktree`.
     """
-    rewriter = PathRewriter(worktree, source, checkouts)
+    rewriter = PathRewriter(worktree, source, checkouts, siblings)
     location = Location(str(copy), relative_path)
     if (source / relative_path).is_symlink():
         rewriter.add_former_path(os.path.realpath(source / relative_path), relative_path)

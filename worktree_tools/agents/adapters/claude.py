@@ -8,11 +8,11 @@ from pathlib import Path
 from worktree_tools.agents.adapters.base import (
     Adapter,
     AgentEvent,
+    Payload,
     Prompting,
     SettingsLayers,
     ToolCall,
 )
-from worktree_tools.agents.adapters.payload import Payload
 from worktree_tools.storage.sessions import Activity
 
 _FINAL_STATUSES = ("completed", "failed", "killed", "stopped")
@@ -39,18 +39,13 @@ _WORKTREE_COMMANDS = {
 class ClaudeAdapter(Adapter):
     name = program = "claude"
     events = frozendict(
-        SessionStart=AgentEvent.SESSION_START,
-        UserPromptSubmit=AgentEvent.TURN_START,
-        PreToolUse=AgentEvent.BEFORE_TOOL,
+        Adapter.events,
         PreSkillShellCommand=AgentEvent.BEFORE_TOOL,  # A command in a skill's text.
-        PostToolUse=AgentEvent.AFTER_TOOL,
         PostToolUseFailure=AgentEvent.TOOL_FAILURE,
         PermissionRequest=AgentEvent.PROMPT,
         Notification=AgentEvent.PROMPT,
-        Stop=AgentEvent.TURN_END,
         StopFailure=AgentEvent.TURN_END,
         Interrupt=AgentEvent.TURN_END,
-        SessionEnd=AgentEvent.SESSION_END,
         WorktreeCreate=AgentEvent.WORKTREE_CREATE,
         WorktreeRemove=AgentEvent.WORKTREE_REMOVE,
     )

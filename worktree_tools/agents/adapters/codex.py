@@ -11,14 +11,9 @@ from worktree_tools.agents.adapters.base import Adapter, AgentEvent, SettingsLay
 class CodexAdapter(Adapter):
     name = program = "codex"
     events = frozendict(
-        SessionStart=AgentEvent.SESSION_START,
-        UserPromptSubmit=AgentEvent.TURN_START,
-        PreToolUse=AgentEvent.BEFORE_TOOL,
-        PostToolUse=AgentEvent.AFTER_TOOL,
+        Adapter.events,
         PermissionRequest=AgentEvent.PROMPT,
-        Stop=AgentEvent.TURN_END,
         Interrupt=AgentEvent.TURN_END,
-        SessionEnd=AgentEvent.SESSION_END,
     )
     edit_tool_names = ("apply_patch",)
     edit_path_keys = patch_keys = ("command",)

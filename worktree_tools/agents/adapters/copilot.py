@@ -4,22 +4,23 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from worktree_tools.agents.adapters.base import Adapter, AgentEvent, SettingsLayers, ToolCall
-from worktree_tools.agents.adapters.payload import JsonObject, Payload
+from worktree_tools.agents.adapters.base import (
+    Adapter,
+    AgentEvent,
+    JsonObject,
+    Payload,
+    SettingsLayers,
+    ToolCall,
+)
 from worktree_tools.storage.sessions import Activity
 
 
 class CopilotAdapter(Adapter):
     name = program = "copilot"
     events = frozendict(
-        SessionStart=AgentEvent.SESSION_START,
-        UserPromptSubmit=AgentEvent.TURN_START,
-        PreToolUse=AgentEvent.BEFORE_TOOL,
-        PostToolUse=AgentEvent.AFTER_TOOL,
+        Adapter.events,
         PostToolUseFailure=AgentEvent.TOOL_FAILURE,
         Notification=AgentEvent.PROMPT,
-        Stop=AgentEvent.TURN_END,
-        SessionEnd=AgentEvent.SESSION_END,
     )
     edit_tool_names = ("Write", "Edit")
     edit_path_keys = ("path", "file_path")

@@ -2,8 +2,15 @@
 
 from pathlib import Path
 
-from worktree_tools.agents.adapters.base import Adapter, AgentEvent, PermissionDecision, ToolCall
-from worktree_tools.agents.adapters.payload import JsonObject, Payload, validate_path
+from worktree_tools.agents.adapters.base import (
+    Adapter,
+    AgentEvent,
+    JsonObject,
+    Payload,
+    PermissionDecision,
+    ToolCall,
+    validate_path,
+)
 
 
 class CursorAdapter(Adapter):

@@ -8,11 +8,13 @@ from pathlib import Path
 from worktree_tools.agents.adapters.base import (
     Adapter,
     AgentEvent,
+    JsonObject,
+    Payload,
     PermissionDecision,
     SettingsLayers,
     ToolCall,
+    validate_path,
 )
-from worktree_tools.agents.adapters.payload import JsonObject, Payload, validate_path
 
 _SYSTEM_DIRECTORY = Path(
     "/Library/Application Support/GeminiCli" if sys.platform == "darwin" else "/etc/gemini-cli"

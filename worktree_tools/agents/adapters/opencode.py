@@ -6,25 +6,23 @@ from pathlib import Path
 lazy import fnmatch
 lazy import subprocess
 
-from worktree_tools.agents.adapters.base import Adapter, AgentEvent, SettingsLayers, ToolCall
-from worktree_tools.agents.adapters.payload import Payload, validate_path
+from worktree_tools.agents.adapters.base import (
+    Adapter,
+    AgentEvent,
+    Payload,
+    SettingsLayers,
+    ToolCall,
+    validate_path,
+)
 
 _PLUGIN_ID = "worktree-tools"
 
 
 class OpenCodeAdapter(Adapter):
     name = program = "opencode"
-    events = frozendict(
-        SessionStart=AgentEvent.SESSION_START,
-        UserPromptSubmit=AgentEvent.TURN_START,
-        PreToolUse=AgentEvent.BEFORE_TOOL,
-        PostToolUse=AgentEvent.AFTER_TOOL,
-        PostToolUseFailure=AgentEvent.TOOL_FAILURE,
-        Stop=AgentEvent.TURN_END,
-        SessionEnd=AgentEvent.SESSION_END,
-    )
+    events = frozendict(Adapter.events, PostToolUseFailure=AgentEvent.TOOL_FAILURE)
     plugin_source = Path(__file__).with_name("opencode.js")
-    # Each pair of names is for versions 2 and 1.
+    # Versions 2 and 1 have different names for some tools and keys.
     edit_tool_names = ("write", "edit", "patch", "apply_patch")
     edit_path_keys = ("path", "filePath")
     patch_keys = ("patchText",)

@@ -4,8 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from worktree_tools.agents.adapters.base import Adapter
-from worktree_tools.agents.adapters.payload import Payload
+from worktree_tools.agents.adapters.base import Adapter, Payload
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.fs import read_bytes_if_exists
 from worktree_tools.storage.paths import AGENT_SETTINGS_PATHS

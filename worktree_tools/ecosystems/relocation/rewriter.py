@@ -36,15 +36,24 @@ class PathRewriter:
     """Maps paths in other checkouts to paths in `worktree`.
 
     A copy may name the source, the path that the source was copied or moved from, or any of
-    `checkouts` that a package was installed from.
+    `checkouts` that a package was installed from. Each of `siblings`, the worktrees of other
+    repositories beside `worktree`, replaces the directory of its name beside the source.
     """
 
-    def __init__(self, worktree: Path, source: Path, checkouts: Iterable[Path] = ()) -> None:
+    def __init__(
+        self,
+        worktree: Path,
+        source: Path,
+        checkouts: Iterable[Path] = (),
+        siblings: Iterable[Path] = (),
+    ) -> None:
         self.worktree = str(worktree)
         self.source = str(source)
         self._other_checkouts = set(map(str, checkouts)) - {self.worktree}
         # The worktree maps to itself, since it may be inside the source.
         self._prefixes = {self.source: self.worktree, self.worktree: self.worktree}
+        for sibling in siblings:
+            self._prefixes.setdefault(str(source.with_name(sibling.name)), str(sibling))
         self._examined_paths: set[str] = set()
         self._real_paths: dict[str, str] = {}
         self.rewritten_paths: list[str] = []
