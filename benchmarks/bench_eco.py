@@ -1,4 +1,4 @@
-"""The cost of relocation and staleness tests, and `wtt new` against each manager's own install."""
+"""The cost of relocation, and `wtt new` against each manager's own install."""
 
 import itertools
 import sys
@@ -22,7 +22,7 @@ from worktree_tools.ecosystems.directories import relocate_copy
 from worktree_tools.ecosystems.registry import detect_projects
 assert not relocate_copy(worktree / name, name, source, worktree, [source]).external_reference
 (project,) = detect_projects(worktree, os.listdir(worktree), source)
-assert project.compute_install_key(os.environ) and project.find_stale_reason() is None
+assert project.compute_input_digest() and project.compute_state_digest()
 print(time.perf_counter() - copy_end_time, copy_end_time - start_time)
 """
 _PROJECTS = (
@@ -79,8 +79,9 @@ def _compare_with_install(
         arguments = [sys.executable, "-c", _RELOCATION_SCRIPT, repository, path, directory_name]
         seconds, copy_seconds = map(float, context.run_command(repository, arguments).split())
         context.run_command(path, test_command)
-        name = f"Relocation, install key and staleness test ({manager})"
+        name = f"Relocation and install key ({manager})"
         yield Comparison(name, "a cold copy", seconds, copy_seconds, max_ratio=0.1)
+    context.run_command(repository, "wtt new first")  # The only one that asks the manager.
     install_seconds, cold_seconds, spare_seconds = context.measure_medians(
         time_install, lambda: time_creation(0), lambda: time_creation(1), repeat_count=1
     )

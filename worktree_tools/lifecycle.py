@@ -1,22 +1,20 @@
 """The one path by which commands and agent hooks create a worktree and set it up."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from worktree_tools.config.settings import Workflow
 from worktree_tools.errors import WttError
-from worktree_tools.git.runner import GitError, PendingResult
+from worktree_tools.git.runner import GitError
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.git_hooks.repair import repair_hooks
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter
 from worktree_tools.repository import RepositorySnapshot
 lazy from worktree_tools.cleanup.evaluation import inspect_histories, save_local_tips
-lazy from worktree_tools.git.index import start_ignored_listing
 lazy from worktree_tools.git.remotes import fetch_remote, list_remotes
 lazy from worktree_tools.process.caller import format_approval_remedy
 lazy from worktree_tools.provision.create import AddedWorktree, WorktreeRequest, add_branch_worktree
-lazy from worktree_tools.provision.prebuilt.source_comparison import start_source_comparisons
+lazy from worktree_tools.provision.prebuilt.source_comparison import start_source_scan
 lazy from worktree_tools.provision.setup import SetupResult, set_up_worktree
 lazy from worktree_tools.provision.transfer import carry_changes
 lazy from worktree_tools.provision.worker_control import hold_foreground_lock
@@ -46,7 +44,7 @@ def create_and_set_up_worktree(
     if carry_from and start_point is None:
         start_point = carry_from.head
     request = WorktreeRequest(name, start_point, always_new_branch, is_stacked, sparse_directories)
-    with start_source_comparisons(snapshot), _start_source_listing(snapshot) as ignored_listing:
+    with start_source_scan(snapshot) as source_scan:
         snapshot, worktree, is_resumed, uses_spare_checkouts = add_requested_worktree(
             snapshot, request, progress, should_fetch=not carry_from
         )
@@ -57,7 +55,7 @@ def create_and_set_up_worktree(
             worktree,
             allow_untrusted=False,
             progress=progress,
-            ignored_listing=ignored_listing,
+            source_scan=source_scan,
             uses_spare_checkouts=uses_spare_checkouts,
         )
     run_post_setup_steps(snapshot, worktree.path)
@@ -94,13 +92,6 @@ def run_post_setup_steps(snapshot: RepositorySnapshot, worktree_path: Path) -> N
                 save_local_tips(inspect_histories(snapshot, [worktree]))
     except (WttError, OSError) as error:
         log_failure(snapshot.paths, "setup", error)
-
-
-def _start_source_listing(
-    snapshot: RepositorySnapshot,
-) -> AbstractContextManager[PendingResult[list[str]] | None]:
-    """List the source's ignored paths while git checks out the new worktree."""
-    return start_ignored_listing(snapshot.source_git) if snapshot.source_path else nullcontext()
 
 
 def _fetch_target_remote(snapshot: RepositorySnapshot, progress: ProgressReporter) -> None:

@@ -1,4 +1,3 @@
-import contextvars
 import mmap
 import os
 import random
@@ -292,13 +291,14 @@ def test_comparison_is_shared_only_with_requests_that_preceded_it(app, no_worker
     )
 
     def register_request():
-        with source_comparison.start_source_comparisons(snapshot):
-            return contextvars.copy_context()
+        with source_comparison.start_source_scan(snapshot) as scan:
+            return scan
 
     def stage_copy(request, name):
         slot = app.path.with_name(name)
-        arguments = (snapshot, "node_modules", source, slot, slot / "saved")
-        staged = request.run(stage_directory_copy, *arguments)
+        staged = stage_directory_copy(
+            snapshot, request, "node_modules", source, slot, slot / "saved"
+        )
         assert staged.used_spare
         assert read_tree_state(staged.path) == read_tree_state(source)
 

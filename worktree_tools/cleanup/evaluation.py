@@ -20,7 +20,7 @@ from worktree_tools.cleanup.pull_requests import load_merged_head
 from worktree_tools.errors import ErrorCode, WttError, convert_exception
 from worktree_tools.fs import is_same_path, path_exists
 from worktree_tools.git.gitfile import read_gitfile
-from worktree_tools.git.index import list_hidden_edits, list_index_entries, may_have_hidden_edits
+from worktree_tools.git.index import list_hidden_edits, list_index_entries
 from worktree_tools.git.pending_statuses import PendingStatuses, Statuses
 from worktree_tools.git.reflog import list_local_commits
 from worktree_tools.git.refs import is_ancestor, is_reachable_from_refs
@@ -174,8 +174,6 @@ def list_changed_paths(statuses: Statuses) -> ChangedPaths:
             raise status
         if status:
             return [entry.path for entry in status]
-        if worktree.head and not may_have_hidden_edits(worktree.git_directory, len(worktree.head)):
-            return []
         return list_hidden_edits(worktree.git, list_index_entries(worktree.git))
 
     return {w: try_inspection(list_paths, w, status) for w, status in statuses.items()}

@@ -40,14 +40,24 @@ class TreeRecorder:
             if path not in earlier or not _is_same_entry(earlier[path], signature)
         }
         if changes and self._tree.is_dir():
-            save_manifest(_apply_changes(self._tree, self._manifest, changes), self._manifest_path)
+            records = _update_directories(self._tree, self._manifest, changes)
+            manifest = self._manifest.replace_directories(
+                records, is_cloned=self._manifest.is_cloned
+            )
+            save_manifest(manifest, self._manifest_path)
         return list(changes)
 
 
 def record_new_tree(tree: Path, manifest_path: Path) -> None:
     """Save the manifest of a directory that a program has just created."""
     changes = _read_changes(tree, EMPTY_MANIFEST)
-    save_manifest(_apply_changes(tree, EMPTY_MANIFEST, changes), manifest_path)
+    records = _update_directories(tree, EMPTY_MANIFEST, changes)
+    # Nothing in it was added by hand, so a comparison need not list an unchanged directory.
+    for prefix, record in records.items():
+        records[prefix] = record._replace(
+            copy_signature=changes.get(prefix[:-1]) or UNKNOWN_SIGNATURE
+        )
+    save_manifest(EMPTY_MANIFEST.replace_directories(records, is_cloned=False), manifest_path)
 
 
 def _read_changes(tree: Path, manifest: Manifest) -> _Signatures:
@@ -64,19 +74,20 @@ def _is_same_entry(before: bytes | None, after: bytes | None) -> bool:
     return (old.inode, old.size, old.mtime) == (new.inode, new.size, new.mtime)
 
 
-def _apply_changes(tree: Path, manifest: Manifest, changes: _Signatures) -> Manifest:
-    """Return `manifest` with `changes`. No source has those, so that signature is unknown."""
+def _update_directories(
+    tree: Path, manifest: Manifest, changes: _Signatures
+) -> dict[str, DirectoryRecord]:
+    """Return the directories that `changes` affect. A changed file has no source signature."""
     by_prefix: dict[str, dict[str, bytes | None]] = {"": {}}
     for path, signature in changes.items():
         parent, separator, name = path.rpartition("/")
         by_prefix.setdefault(parent + separator, {})[name] = signature
         if signature and stat.S_ISDIR(unpack_signature(signature).mode):
             by_prefix.setdefault(f"{path}/", {})
-    records = {
+    return {
         prefix: _update_directory(f"{tree}/", prefix, manifest.get_directory(prefix), entries)
         for prefix, entries in by_prefix.items()
     }
-    return manifest.replace_directories(records, is_cloned=manifest.is_cloned)
 
 
 def _update_directory(

@@ -10,7 +10,7 @@ lazy import shutil
 from worktree_tools.fs import path_exists
 from worktree_tools.git.config import read_config_subsections
 from worktree_tools.git.diff import RAW_DIFF_OPTIONS
-from worktree_tools.git.index import list_index_entries, may_have_hidden_edits
+from worktree_tools.git.index import list_index_entries
 from worktree_tools.git.runner import Git, GitResult, build_config_options, encode_fields
 lazy from worktree_tools.git.submodules import SubmoduleUpdater
 
@@ -42,8 +42,7 @@ class ForcedCheckout:
         A submodule is populated unless the checkout `source` has it without content.
         """
         # A skip-worktree or assume-unchanged flag would leave its file unchanged.
-        may_have_flags = may_have_hidden_edits(self._git.git_directory, len(commit))
-        if may_have_flags and any(entry.tag != "H" for entry in list_index_entries(self._git)):
+        if any(entry.tag != "H" for entry in list_index_entries(self._git)):
             (self._git.git_directory / "index").unlink()
         self._run("checkout", "--quiet", "--force", "--no-recurse-submodules", "--detach", commit)
         if path_exists(self._git.directory / ".gitmodules"):

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from worktree_tools.fs import read_bytes_if_exists
 from worktree_tools.git.diff import GITLINK_MODE, RAW_DIFF_OPTIONS, parse_raw_diff
 from worktree_tools.git.runner import (
     Git,
@@ -80,22 +79,6 @@ def select_ignored_paths(git: Git, paths: Iterable[str]) -> set[str]:
 def is_path_staged(git: Git, path: str) -> bool:
     args = ("diff-index", "--cached", "--quiet", "HEAD", "--", f":(literal){path}")
     return git.run(*args, allowed_statuses=None).status == 1
-
-
-def may_have_hidden_edits(git_directory: Path, id_length: int) -> bool:
-    """Return False if no index entry has a flag. This saves one process for each worktree."""
-    data = read_bytes_if_exists(git_directory / "index")
-    if data is None:
-        return False
-    if data[:8] != b"DIRC\0\0\0\2":  # Only later versions of the format have skip-worktree.
-        return True
-    offset, flags_offset = 12, 40 + id_length // 2
-    for _ in range(int.from_bytes(data[8:12])):
-        name_length = int.from_bytes(data[offset + flags_offset : offset + flags_offset + 2])
-        if name_length >= 0xFFF:  # The higher bits are the flags.
-            return True
-        offset += (flags_offset + 2 + name_length + 8) & ~7
-    return b"link" in data[offset:]  # A split index has further entries in another file.
 
 
 def list_hidden_edits(git: Git, entries: Iterable[IndexEntry]) -> list[str]:

@@ -18,7 +18,6 @@ lazy from worktree_tools.git_hooks.installer import install_hooks, refresh_hooks
 lazy from worktree_tools.git_hooks.pre_commit import list_configured_ids
 lazy from worktree_tools.merge.submodules import update_submodules_to_pins
 lazy from worktree_tools.provision.commit_trust import is_trusted_worktree
-lazy from worktree_tools.provision.prebuilt.source_comparison import start_source_comparisons
 lazy from worktree_tools.provision.setup import SetupResult, set_up_worktree, update_dependencies
 lazy from worktree_tools.storage.switch_spool import BranchSwitch, record_switch
 
@@ -144,8 +143,7 @@ def _handle_checkout(
         if not needs_setup:
             return None
         worktree = snapshot.current_worktree
-        with start_source_comparisons(snapshot):  # They run during the import of setup.
-            return set_up_worktree(snapshot, worktree, allow_untrusted=False, progress=progress)
+        return set_up_worktree(snapshot, worktree, allow_untrusted=False, progress=progress)
     # A rebase or bisect detaches HEAD only temporarily.
     operation = get_operation_in_progress(snapshot.git_directory)
     if HookFeature.SWITCH_RECORDING in features and operation not in ("rebase", "bisect"):

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from worktree_tools.ecosystems.base import Project
 from worktree_tools.git.index import TrackedPathSet, start_ignored_listing, start_tracked_listing
-from worktree_tools.git.runner import PendingResult
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter
@@ -21,6 +20,7 @@ from worktree_tools.provision.dependencies.projects import (
 from worktree_tools.provision.files.copy_plan import CopyPlanEntry
 from worktree_tools.provision.findings import Finding
 from worktree_tools.provision.metadata import InstallRecord, ProvisionedPath, SetupRecord
+from worktree_tools.provision.prebuilt.source_comparison import SourceScan
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import WorktreePaths
 
@@ -62,7 +62,7 @@ class SetupContext:
         # Set by the caller before the steps run.
         self.is_check = False  # True for the check worktree, which holds no user's files.
         self.refreshes_copies = False
-        self.ignored_listing: PendingResult[list[str]] | None = None  # Of the source.
+        self.source_scan = SourceScan()
         self.copy_plan: Sequence[CopyPlanEntry] | None = None  # None means the default plan.
         self.parked_caches: Sequence[str] = ()  # The `merge.cache` paths that were moved aside.
 
@@ -80,7 +80,8 @@ class SetupContext:
     def source_ignored_paths(self) -> list[str]:
         if not self.snapshot.source_path:
             return []
-        return (self.ignored_listing or start_ignored_listing(self.snapshot.source_git)).wait()
+        listing = self.source_scan.ignored_listing
+        return (listing or start_ignored_listing(self.snapshot.source_git)).wait()
 
     @cached_property
     def projects(self) -> ProjectListing:

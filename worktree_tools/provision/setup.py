@@ -1,11 +1,11 @@
 """Running the steps in a task worktree. It is safe to repeat and to kill."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.fs import acquire_lock
 from worktree_tools.git.prepared_checkout import is_initializing
-from worktree_tools.git.runner import PendingResult
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter
 from worktree_tools.provision import readiness
@@ -17,7 +17,7 @@ from worktree_tools.provision.files import env_setup
 from worktree_tools.provision.files.restored_files import find_restored_files
 from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.provision.prebuilt import spares
-from worktree_tools.provision.prebuilt.source_comparison import start_source_comparisons
+from worktree_tools.provision.prebuilt.source_comparison import SourceScan, start_source_scan
 from worktree_tools.provision.prebuilt.spare_policy import MIN_SPARE_ENTRY_COUNT
 from worktree_tools.provision.steps import Step, iterate_steps, run_steps
 from worktree_tools.provision.worker_control import hold_foreground_lock
@@ -35,14 +35,14 @@ def set_up_worktree(
     refresh: bool = False,
     progress: ProgressReporter = NULL_REPORTER,
     check_cancelled: Callable[[], None] | None = None,
-    ignored_listing: PendingResult[list[str]] | None = None,
+    source_scan: SourceScan | None = None,
     uses_spare_checkouts: bool = False,
 ) -> SetupResult:
     """Copy the ignored files that `worktree` lacks, and run every step that is due.
 
     Without `allow_untrusted`, an untrusted commit receives nothing and nothing runs in it.
     `rerun` repeats the commands and lifecycle scripts, and `refresh` the copies of unedited files.
-    `ignored_listing` lists the source's ignored paths, if the caller has started that already.
+    `source_scan` is started here, unless the caller did that before it added the worktree.
     With `uses_spare_checkouts`, spares are requested even if no large directory was copied.
     """
     if is_initializing(worktree) and complete_interrupted_checkout(snapshot, worktree):
@@ -56,10 +56,11 @@ def set_up_worktree(
         findings = readiness.find_readiness_problems(snapshot, worktree)
         return SetupResult(worktree.path, worktree.branch, not findings, (), findings)
     setup_lock = WorktreePaths(worktree.git_directory).setup_lock
-    with start_source_comparisons(snapshot), acquire_lock(setup_lock):
+    scan_context = nullcontext(source_scan) if source_scan else start_source_scan(snapshot)
+    with scan_context as scan, acquire_lock(setup_lock):
         restored_files = find_restored_files(worktree.path)
         context = SetupContext(snapshot, worktree, progress, check_cancelled)
-        context.refreshes_copies, context.ignored_listing = refresh, ignored_listing
+        context.refreshes_copies, context.source_scan = refresh, scan
         context.findings += readiness.find_unapproved_settings(snapshot)
 
         def should_run(step: Step) -> bool:

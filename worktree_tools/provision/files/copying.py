@@ -155,7 +155,13 @@ def _copy_path(context: SetupContext, path: str) -> None:
         if source.is_dir():
             manifest_path = context.paths.get_manifest(path)
             staged, is_cloned, entry_count, symlinks, used_spare = stage_directory_copy(
-                context.snapshot, path, source, slot, manifest_path, on_progress
+                context.snapshot,
+                context.source_scan,
+                path,
+                source,
+                slot,
+                manifest_path,
+                on_progress,
             )
             context.largest_copy_entry_count = max(context.largest_copy_entry_count, entry_count)
             entry = ProvisionedPath(path, _get_method(is_cloned), used_spare)

@@ -9,7 +9,6 @@ import os
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +16,8 @@ from worktree_tools.filetree.manifest import load_manifest
 from worktree_tools.filetree.pool import is_fork_safe
 from worktree_tools.filetree.scan import find_changed_source_directories
 from worktree_tools.fs import acquire_lock
+from worktree_tools.git.index import start_ignored_listing
+from worktree_tools.git.runner import PendingResult
 from worktree_tools.provision.prebuilt.spare_pool import (
     CHECKOUT_POOL_KEY,
     MANIFEST_NAME,
@@ -56,50 +57,58 @@ _FORMAT = RecordFormat(
     ),
     version=1,
 )
-_identifiers_at_request: ContextVar[Mapping[SparePool, str]] = ContextVar("identifiers_at_request")
+
+
+class SourceScan(NamedTuple):
+    """The reading of the source that starts when a worktree is requested."""
+
+    ignored_listing: PendingResult[list[str]] | None = None
+    # The comparison that each pool had at that time, which is too old for this request.
+    outdated_identifiers: Mapping[SparePool, str] = frozendict()
 
 
 @contextmanager
-def start_source_comparisons(snapshot: RepositorySnapshot) -> Iterator[None]:
-    """Register a request for a worktree, and compare the sources while the block runs.
+def start_source_scan(snapshot: RepositorySnapshot) -> Iterator[SourceScan]:
+    """List the source's ignored paths and compare it with its spares while the block runs.
 
     The caller must hold no lock, because a forked child would inherit it.
     """
-    if _identifiers_at_request.get(None) is not None:
-        yield
+    if not snapshot.source_path:
+        yield SourceScan()
         return
-    checkout_pool = get_spare_pool(snapshot, CHECKOUT_POOL_KEY)
-    pools = [
-        p
-        for p in list_spare_pools(snapshot)
-        if p != checkout_pool and p.list_slots(SlotState.READY)
-    ]
-    identifiers = {pool: _load_comparison(pool).identifier for pool in pools}
-    with _identifiers_at_request.set(identifiers):
-        pid = os.fork() if pools and is_fork_safe() else None
-        if pid == 0:
-            try:
-                os.nice(_CHILD_NICENESS)
-                for pool in pools:
-                    _compare_newest_slot(snapshot, pool)
-            finally:  # After a failure the parent compares the source itself.
-                os._exit(0)
+    pools = [pool for pool in list_spare_pools(snapshot) if pool.list_slots(SlotState.READY)]
+    pools = [pool for pool in pools if pool != get_spare_pool(snapshot, CHECKOUT_POOL_KEY)]
+    scan = SourceScan(None, {pool: _load_comparison(pool).identifier for pool in pools})
+    pid = os.fork() if pools and is_fork_safe() else None
+    if pid == 0:
         try:
-            yield
-        finally:
-            if pid:
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
+            os.nice(_CHILD_NICENESS)
+            for pool in pools:
+                _compare_newest_slot(snapshot, scan, pool)
+        finally:  # After a failure the parent compares the source itself.
+            os._exit(0)
+    try:
+        with start_ignored_listing(snapshot.source_git) as listing:
+            yield scan._replace(ignored_listing=listing)
+    finally:
+        if pid:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
 
 
 def compare_source(
-    snapshot: RepositorySnapshot, pool: SparePool, source: Path, slot: Path, digest: str
+    snapshot: RepositorySnapshot,
+    scan: SourceScan,
+    pool: SparePool,
+    source: Path,
+    slot: Path,
+    digest: str,
 ) -> tuple[str, ...] | None:
     """Return the directories of `source` that differ from the manifest of `slot`.
 
     `digest` is the source digest of that manifest. Return None if the manifest is unreadable.
     """
-    outdated_identifier = _identifiers_at_request.get({}).get(pool)
+    outdated_identifier = scan.outdated_identifiers.get(pool)
     if outdated_identifier is None:
         outdated_identifier = _load_comparison(pool).identifier
     with acquire_lock(snapshot.paths.get_lock(Lock.SPARE_COMPARISON, pool.directory.name)):
@@ -116,12 +125,15 @@ def compare_source(
         return tuple(changed_prefixes)
 
 
-def _compare_newest_slot(snapshot: RepositorySnapshot, pool: SparePool) -> None:
+def _compare_newest_slot(snapshot: RepositorySnapshot, scan: SourceScan, pool: SparePool) -> None:
     for slot in pool.list_slots(SlotState.READY):
         summary = load_slot_summary(slot)
         if summary and summary.source_digest:
             source = Path(summary.source_path)
-            if compare_source(snapshot, pool, source, slot, summary.source_digest) is not None:
+            if (
+                compare_source(snapshot, scan, pool, source, slot, summary.source_digest)
+                is not None
+            ):
                 return
 
 

@@ -13,7 +13,7 @@ from worktree_tools.filetree.pool import ProgressCallback
 from worktree_tools.filetree.removal import remove_tree
 from worktree_tools.filetree.subvolume import is_subvolume, snapshot_subvolume
 from worktree_tools.fs import acquire_lock, path_exists
-from worktree_tools.provision.prebuilt.source_comparison import compare_source
+from worktree_tools.provision.prebuilt.source_comparison import SourceScan, compare_source
 from worktree_tools.provision.prebuilt.spare_policy import (
     MIN_SPARE_ENTRY_COUNT,
     are_spares_enabled,
@@ -70,6 +70,7 @@ def record_spare_demand(snapshot: RepositorySnapshot) -> None:
 
 def stage_directory_copy(
     snapshot: RepositorySnapshot,
+    scan: SourceScan,
     relative_path: str,
     source_directory: Path,
     slot: Path,
@@ -84,7 +85,7 @@ def stage_directory_copy(
     slot.mkdir(exist_ok=True)
     tree, changed_prefixes = slot / TREE_NAME, None
     if summary and (digest := summary.source_digest):
-        changed_prefixes = compare_source(snapshot, pool, source_directory, slot, digest)
+        changed_prefixes = compare_source(snapshot, scan, pool, source_directory, slot, digest)
     if summary and changed_prefixes == () and _try_move(slot / MANIFEST_NAME, manifest_path):
         symlinks = summary.external_symlinks
         staged = StagedCopy(tree, summary.is_cloned, summary.entry_count, symlinks, True)
