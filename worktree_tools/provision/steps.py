@@ -210,11 +210,10 @@ def _copy_ignored_paths(context: SetupContext) -> Iterator[Finding]:
     for project in projects:
         if not installs.can_use_source_install(context, project):
             paths = project.for_checkout(project.source).list_installed_paths()
-            entries = [entry for entry in entries if entry.is_link or entry.path not in paths]
-            if context.is_check:
-                copying.discard_copies(
-                    context, (p for p in paths if p not in context.tracked_paths)
-                )
+            excluded_paths = {e.path for e in entries if e.path in paths and not e.is_link}
+            entries = [entry for entry in entries if entry.path not in excluded_paths]
+            if context.is_check:  # It still has the copies of the previous run.
+                copying.discard_copies(context, excluded_paths)
     yield from copying.apply_copy_plan(context, entries)
     for project in projects:
         if copies := context.fresh_copies.intersection(project.list_installed_paths()):
