@@ -183,12 +183,12 @@ def test_file_dependency_is_reinstalled_after_edit(repo, create_workspace, manag
     repo.write_files({"local/package.json": '{"name": "local", "version": "1.0.0"}'})
     repo.write_files({"local/index.js": "module.exports = 'original';\n"})
     workspace.set_dependencies(repo, left="1.0.0", local="file:../../local")
-    original_tree = read_tree(repo)
-    first = create_ready_worktree(repo, "one")
+    assert is_ready(repo)
+    first = create_ready_worktree(repo, "one", expect_install=manager != "npm")
     first.write_files({"local/index.js": "module.exports = 'changed';\n"})
     assert first.run_json("setup")["ready"], read_logs(repo)
     assert first.run_shell("cd packages/b; node -p \"require('local')\"").stdout == "changed\n"
-    assert read_tree(repo) == original_tree
+    assert repo.run_shell("cd packages/b; node -p \"require('local')\"").stdout == "original\n"
 
 
 def test_pnp_cache_inside_project_is_copied(repo, create_workspace, monkeypatch):

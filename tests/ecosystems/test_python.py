@@ -238,7 +238,7 @@ def test_non_editable_install_is_stale_after_edit(repo, registry, command):
     repo.write_files(build_pyproject(registry, "uv"))
     repo.run_shell(command)
     repo.commit()
-    first = create_ready_worktree(repo, "one")
+    first = create_ready_worktree(repo, "one", expect_install=True)
     first.write_files({"src/app/__init__.py": CODE.format("changed")})
     assert not is_ready(first)
     assert first.run_json("setup")["ready"], read_logs(repo)

@@ -41,6 +41,18 @@ class TestSparseWorktrees:
         assert (repo / "api/new").exists()
         assert (repo / "web/code").exists()
 
+    def test_only_the_dependencies_that_its_directories_need_are_copied(self, npm_app):
+        files = {"api/requirements.txt": "", "web/package.json": "{}", "lib/package.json": "{}"}
+        npm_app.write_files(files)
+        npm_app.run_shell('npm pkg set --json \'workspaces=["web", "lib"]\'; npm install')
+        npm_app.commit()
+        assert not (npm_app.create_worktree("api", "--sparse", "api") / "node_modules").exists()
+        result = npm_app.run_json("new", "web", "--sparse", "web")
+        assert (result["ready"], result["placed"][0]["path"]) == (True, "node_modules")
+        assert [(f["code"], f["path"]) for f in result["findings"]] == [
+            ("skipped", "lib/package.json")
+        ]
+
     def test_task_runs_in_a_sparse_worktree(self, repo):
         assert repo.run_wtt("run", "--sparse", "api", "web", "--", "ls").stdout.split() == [
             "README",

@@ -335,7 +335,9 @@ class YarnClassic(NodeProject):
         return "yarn install --frozen-lockfile --prefer-offline --non-interactive"
 
     def list_update_commands(self) -> list[str]:
-        return [f"{self.build_install_command(())} --check-files --production=false"]
+        # Yarn takes the copy of a local package as current, unless it is forced.
+        flag = "--force" if self.list_copied_files() else "--check-files"
+        return [f"{self.build_install_command(())} {flag} --production=false"]
 
     def build_lock_command(self) -> str:
         return "yarn install --ignore-scripts --non-interactive"

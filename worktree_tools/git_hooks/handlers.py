@@ -13,11 +13,12 @@ from worktree_tools.progress import ProgressReporter
 from worktree_tools.repository import RepositorySnapshot
 lazy from worktree_tools.cleanup.selection import run_automatic_cleanup
 lazy from worktree_tools.git.reflog import read_last_switch
+lazy from worktree_tools.git.submodules import update_submodules
 lazy from worktree_tools.git_hooks.gating import record_merge, run_gate
 lazy from worktree_tools.git_hooks.installer import install_hooks, refresh_hooks
 lazy from worktree_tools.git_hooks.pre_commit import list_configured_ids
-lazy from worktree_tools.merge.submodules import update_submodules_to_pins
 lazy from worktree_tools.provision.commit_trust import is_trusted_worktree
+lazy from worktree_tools.provision.readiness import describe_outdated_dependencies
 lazy from worktree_tools.provision.setup import SetupResult, set_up_worktree, update_dependencies
 lazy from worktree_tools.storage.switch_spool import BranchSwitch, record_switch
 
@@ -166,16 +167,21 @@ def _record_switch(snapshot: RepositorySnapshot, event: HookEvent) -> None:
 def _complete_merge(
     snapshot: RepositorySnapshot, event: HookEvent, progress: ProgressReporter
 ) -> None:
-    """Record a merge into the target, and move the target's submodules to the new pins."""
+    """Record a merge into the target, move its submodules, and report stale dependencies."""
     if event.type is HookEventType.MERGED:
         record_merge(snapshot, event, is_unchecked=False)
     worktree = snapshot.current_worktree
-    has_submodules = (worktree.path / ".gitmodules").exists()
-    if has_submodules and get_effective_branch(worktree) == snapshot.target:
-        revision = "HEAD^" if event.type is HookEventType.COMMITTED else "ORIG_HEAD"
-        if old_commit := resolve_commit(worktree.git, revision):
-            problem = update_submodules_to_pins(snapshot, worktree, old_commit, progress=progress)
-            progress.report_message(problem or "")
+    if get_effective_branch(worktree) != snapshot.target:
+        return
+    revision = "HEAD^" if event.type is HookEventType.COMMITTED else "ORIG_HEAD"
+    if not (worktree.head and (old_commit := resolve_commit(worktree.git, revision))):
+        return
+    timeout = snapshot.config.timeout_seconds
+    messages = [update_submodules(worktree.git, snapshot.source_path, old_commit, timeout=timeout)]
+    if worktree == snapshot.source:
+        messages.append(describe_outdated_dependencies(snapshot, old_commit, worktree.head))
+    for message in filter(None, messages):
+        progress.report_message(message)
 
 
 def _is_in_linked_worktree(snapshot: RepositorySnapshot) -> bool:

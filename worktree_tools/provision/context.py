@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from worktree_tools.ecosystems.base import Project
 from worktree_tools.git.index import TrackedPathSet, start_ignored_listing, start_tracked_listing
+from worktree_tools.git.sparse import list_sparse_directories
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter
@@ -15,6 +16,7 @@ from worktree_tools.provision import metadata
 from worktree_tools.provision.dependencies.projects import (
     ProjectListing,
     detect_checkout_projects,
+    list_projects_above_cone,
     select_active_projects,
 )
 from worktree_tools.provision.files.copy_plan import CopyPlanEntry
@@ -88,9 +90,18 @@ class SetupContext:
         return detect_checkout_projects(self.snapshot, self.checkout, self.tracked_paths)
 
     @cached_property
+    def sparse_directories(self) -> list[str] | None:
+        return None if self.is_check else list_sparse_directories(self.worktree.git)
+
+    @cached_property
+    def unneeded_projects(self) -> list[Project]:
+        return list_projects_above_cone(self.projects.installable, self.sparse_directories or ())
+
+    @cached_property
     def active_projects(self) -> list[Project]:
         record = None if self.is_check else self.record
-        return select_active_projects(self.snapshot, self.projects.installable, record)
+        projects = select_active_projects(self.snapshot, self.projects.installable, record)
+        return [project for project in projects if project not in self.unneeded_projects]
 
     def save_record(self, record: SetupRecord) -> None:
         if record != self.record:

@@ -20,9 +20,15 @@ from worktree_tools.hashing import hash_values
 from worktree_tools.process.spawning import quote_shell_word
 from worktree_tools.provision.context import SetupContext
 from worktree_tools.provision.dependencies.projects import get_install_directory, get_source_answers
+from worktree_tools.provision.files.copy_plan import build_source_plan
 from worktree_tools.provision.files.copying import discard_copies, prepare_destination
 from worktree_tools.provision.findings import Finding, FindingCode
-from worktree_tools.provision.metadata import UNKNOWN_PATCH_DIGEST, AnswerCache, InstallRecord
+from worktree_tools.provision.metadata import (
+    PASSED_KEY,
+    UNKNOWN_PATCH_DIGEST,
+    AnswerCache,
+    InstallRecord,
+)
 from worktree_tools.relative_paths import list_parent_paths
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import STAGING_DIRECTORY_NAME
@@ -111,14 +117,13 @@ def find_install_options(snapshot: RepositorySnapshot, project: Project) -> Sequ
     return options
 
 
-def find_last_incoming_change(worktree: Worktree) -> ReflogEntry | None:
-    """Return the last move of HEAD that was not the user making or taking back a commit."""
-    for entry in read_head_reflog(worktree.git):
-        is_own = classify_entry(entry.message) is ReflogAction.COMMIT
-        is_own |= entry.message.startswith("reset: moving to HEAD")
-        if entry.old_id != entry.new_id and (not is_own or "(merge)" in entry.message[:15]):
-            return entry
-    return None
+def identify_incoming_change(context: SetupContext) -> str:
+    """Return a key that changes whenever git, rather than the user, changes the files."""
+    if not (entry := _find_last_incoming_change(context)):
+        return PASSED_KEY
+    # A switch can return to a commit for which the scripts ran before the user's own commits.
+    is_switch = classify_entry(entry.message) is ReflogAction.SWITCH
+    return f"{entry.old_id}..{entry.new_id}" if is_switch else entry.new_id
 
 
 def list_patch_digests(project: Project) -> list[str]:
@@ -150,7 +155,8 @@ def _is_confirmed_current(context: SetupContext, project: Project) -> bool:
     if not _is_fresh_copy(context, project):
         # A dry run compares only the lockfile, so any other input needs the install.
         previous_key = context.record.step_keys.get(f"install:{project.identifier}")
-        has_same_inputs = previous_key in (None, project.compute_input_digest())
+        is_users_install = not previous_key and project.identifier not in context.record.installs
+        has_same_inputs = is_users_install or previous_key == project.compute_input_digest()
         is_present = project.is_installed() or not project.list_install_directories()
         if context.is_check or not (has_same_inputs and is_present):
             return False
@@ -254,11 +260,22 @@ def _read_former_lockfile(context: SetupContext, project: Project) -> str:
     return b"".join(blobs).decode(errors="replace")
 
 
+def _find_last_incoming_change(context: SetupContext) -> ReflogEntry | None:
+    """Return the last move of HEAD that was not the user making or taking back a commit."""
+    if context.is_check:
+        return None
+    for entry in read_head_reflog(context.worktree.git):
+        is_own = classify_entry(entry.message) is ReflogAction.COMMIT
+        is_own &= not entry.message.startswith("commit (merge)")
+        is_own |= entry.message.startswith("reset: moving to HEAD")
+        if entry.old_id != entry.new_id and not is_own:
+            return entry
+    return None
+
+
 def _list_former_commits(context: SetupContext) -> list[str]:
     """Return the commits for which setup, or the user since then, may have installed packages."""
-    if context.record.commit in (None, context.worktree.head):
-        return []
-    entry = None if context.is_check else find_last_incoming_change(context.worktree)
+    entry = _find_last_incoming_change(context)
     commits = (context.record.commit, entry.old_id if entry else None)
     return [commit for commit in commits if commit and not is_null_id(commit)]
 
@@ -267,16 +284,14 @@ def _has_irreversible_changes(context: SetupContext, project: Project) -> bool:
     """Return whether an install was killed, or a patch was applied that has since changed."""
     if not {*context.get_install(project).patch_digests} <= {*list_patch_digests(project)}:
         return True
-    if not (project.has_build_scripts() and project.list_installed_paths()):
-        return False
     # The record does not know a patch that was made and applied in this worktree.
-    query = ("diff-tree", "-r", "-M", "--name-only", "--diff-filter=DM")
-    return not _is_fresh_copy(context, project) and any(
-        context.worktree.git.run(
-            *query, commit, "HEAD", "--", "*.patch", allowed_statuses=None
-        ).text
-        for commit in _list_former_commits(context)[1:]
-    )
+    scripts_key = context.record.step_keys.get(f"scripts:{project.identifier}")
+    if not scripts_key or scripts_key.startswith(identify_incoming_change(context)):
+        return False
+    if not ((entry := _find_last_incoming_change(context)) and entry.old_id):
+        return False
+    query = ("diff-tree", "-r", "-M", "--diff-filter=DM", entry.old_id, "HEAD", "--", "*.patch")
+    return bool(context.worktree.git.run(*query, allowed_statuses=None).text)
 
 
 def _discard_install(context: SetupContext, project: Project) -> None:
@@ -363,9 +378,23 @@ def _is_usable_without_install(context: SetupContext, project: Project) -> bool:
         directory and (context.checkout / directory).exists() and project.has_complete_install()
     ):
         return False
-    return _has_source_inputs(project) or bool(
-        _run_dry_run(context.snapshot, context.worktree, project)
-    )
+    paths = set(project.list_input_paths()) - set(_list_inputs_outside_cone(context, project))
+    if project.compute_digest(paths) == project.for_checkout(project.source).compute_digest(paths):
+        return True
+    return bool(_run_dry_run(context.snapshot, context.worktree, project))
+
+
+def _list_inputs_outside_cone(context: SetupContext, project: Project) -> list[str]:
+    """Without these files a manager would fail, or drop their packages from the lockfile."""
+    if context.sparse_directories is None:
+        return []
+    return [
+        path
+        for whole_project in build_source_plan(context.snapshot).projects
+        if whole_project.identifier == project.identifier
+        for path in whole_project.list_input_paths()
+        if path in context.tracked_paths and not os.path.lexists(context.checkout / path)
+    ]
 
 
 def _find_install_obstacle(context: SetupContext, project: Project) -> Finding | None:
@@ -377,6 +406,12 @@ def _find_install_obstacle(context: SetupContext, project: Project) -> Finding |
         message = f"{project.manager} was not run, because {path} {predicate}"
         return Finding(code, path, None, message)
 
+    if absent_paths := _list_inputs_outside_cone(context, project):
+        predicate = (
+            "is outside the sparse checkout. To install, run `git sparse-checkout disable`, or "
+            "add a directory with `git sparse-checkout add`."
+        )
+        return build_finding(FindingCode.SKIPPED, absent_paths[0], predicate)
     for path in directories[:1] if context.is_check else directories:
         if path in context.tracked_paths:
             command = project.build_update_command(())

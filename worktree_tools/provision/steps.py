@@ -150,8 +150,7 @@ def _build_scripts_step(context: SetupContext, project: Project) -> Step:
 
     The user's own commits do not, because their author regenerates as in any other checkout.
     """
-    entry = None if context.is_check else installs.find_last_incoming_change(context.worktree)
-    key = entry.new_id if entry else metadata.PASSED_KEY
+    key = installs.identify_incoming_change(context)
     if paths := [*project.list_patch_paths(), *project.list_copied_files()]:
         key += project.compute_digest(paths)
     return Step(
@@ -183,8 +182,7 @@ def _has_submodules(context: SetupContext) -> bool:
 
 def _populate_submodules(context: SetupContext) -> Iterator[Finding]:
     if error := update_submodules(context.worktree.git, context.snapshot.source_path):
-        message = f"{error}\nFix the cause, then run {context.retry_command}."
-        yield Finding(FindingCode.SETUP_FAILED, None, None, message)
+        yield Finding(FindingCode.SETUP_FAILED, None, None, error)
 
 
 def _copy_ignored_paths(context: SetupContext) -> Iterator[Finding]:
@@ -207,8 +205,10 @@ def _copy_ignored_paths(context: SetupContext) -> Iterator[Finding]:
     if context.refreshes_copies:
         refresh_copied_files(context, entries)
     projects = [p for p in context.active_projects if p.has_install_step]
-    for project in projects:
-        if not installs.can_use_source_install(context, project):
+    for project in [*projects, *context.unneeded_projects]:
+        if project in context.unneeded_projects or not installs.can_use_source_install(
+            context, project
+        ):
             paths = project.for_checkout(project.source).list_installed_paths()
             excluded_paths = {e.path for e in entries if e.path in paths and not e.is_link}
             entries = [entry for entry in entries if entry.path not in excluded_paths]
@@ -239,7 +239,11 @@ def _report_skipped_projects(context: SetupContext) -> Iterator[Finding]:
         message = f"Git tracks {format_truncated_list(paths)}, so no package manager ran there."
         yield Finding(FindingCode.TRACKED, paths[0], None, message)
     locked_projects = filter(is_locked_project, context.projects.installable)
-    if roots := [p.root for p in locked_projects if p not in context.active_projects]:
+    if roots := [
+        p.root
+        for p in locked_projects
+        if p not in (*context.active_projects, *context.unneeded_projects)
+    ]:
         message = (
             f"The dependencies of {format_truncated_list(roots)} were skipped, because the main "
             "checkout has not installed them. Install them there to get them in every worktree."

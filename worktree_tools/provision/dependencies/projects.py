@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from worktree_tools.config.settings import Config
@@ -100,6 +100,26 @@ def select_active_projects(
         return answers.load_answer(f"added {project.identifier}", "") is not None
 
     return list(filter(is_active, projects))
+
+
+def list_projects_above_cone(projects: Sequence[Project], cone: Sequence[str]) -> list[Project]:
+    """Return those that no directory of a sparse checkout needs, since each has its own project."""
+
+    def is_needed_by(project: Project, directory: str) -> bool:
+        paths = project.list_manifest_paths() or [project.join_path(project.lockfile_name)]
+        if any(path.startswith(f"{directory}/") for path in paths):
+            return True
+        # The innermost projects that contain the directory, or any inside it, are its own.
+        roots = [
+            p.root for p in projects if is_inside(directory, p.root) or is_inside(p.root, directory)
+        ]
+        return project.root == max(roots, key=lambda root: (root != ".", len(root)), default=None)
+
+    def is_inside(path: str, directory: str) -> bool:
+        return PurePosixPath(path).is_relative_to(directory)
+
+    directories = [directory for directory in cone if not directory.startswith(".")]
+    return [p for p in projects if directories and not any(is_needed_by(p, d) for d in directories)]
 
 
 def record_checked_project(snapshot: RepositorySnapshot, project: Project) -> None:

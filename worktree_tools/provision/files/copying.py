@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from worktree_tools.databases.sqlite import SIDECAR_SUFFIXES, copy_sqlite_file, is_sqlite_file
 from worktree_tools.ecosystems.directories import (
     is_dependency_name,
     is_dependency_path,
@@ -18,6 +17,7 @@ from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.filetree.manifest import load_manifest, save_manifest
 from worktree_tools.filetree.pool import ProgressCallback
 from worktree_tools.filetree.removal import remove_tree
+from worktree_tools.filetree.sqlite_files import SIDECAR_SUFFIXES, is_sqlite_file
 from worktree_tools.fs import create_ignored_directory, is_directory, write_atomically
 from worktree_tools.provision.context import SetupContext
 from worktree_tools.provision.files.copy_plan import CopyPlanEntry
@@ -27,6 +27,7 @@ from worktree_tools.provision.metadata import ProvisionedPath, ProvisionMethod
 from worktree_tools.provision.prebuilt.spares import stage_directory_copy
 from worktree_tools.relative_paths import is_env_file, list_parent_paths
 from worktree_tools.storage.paths import STAGING_DIRECTORY_NAME
+lazy from worktree_tools.databases.sqlite import copy_sqlite_file
 lazy from worktree_tools.filetree.copy import copy_file
 lazy from worktree_tools.filetree.sync import sync_tree_until_stable
 lazy from worktree_tools.provision.files.links import create_ignored_link
