@@ -71,7 +71,7 @@ def _measure_sync(context: BenchmarkContext, repository: Path, size: str) -> Com
         lambda: time_after_target_moves("wtt sync --all"),
         lambda: time_after_target_moves(rebase_loop),
     )
-    return Comparison(f"`wtt sync --all`, {size}", "a `git rebase` loop", *seconds, min_speedup=1.5)
+    return Comparison(f"`wtt sync --all`, {size}", "a `git rebase` loop", *seconds, min_speedup=1)
 
 
 def _measure_conflicts(

@@ -141,7 +141,7 @@ def test_cached_results_follow_each_edit(repo):
     assert find_own_conflicts(own) == [("main", "f:2, 9", "overlap")]
 
 
-def test_repeated_query_merges_nothing(repo, tmp_path, monkeypatch):
+def test_repeated_query_scans_no_unaffected_sibling_and_merges_nothing(repo, tmp_path, monkeypatch):
     own = repo.add_worktree("own")
     replace_line(own, 2, "own")
     replace_line(repo.add_worktree("rival"), 2, "rival")
@@ -152,8 +152,7 @@ def test_repeated_query_merges_nothing(repo, tmp_path, monkeypatch):
     monkeypatch.setenv("GIT_TRACE", str(tmp_path / "trace"))
     assert find_own_conflicts(own) == expected_conflicts != []
     trace = (tmp_path / "trace").read_text()
-    assert "git status" in trace
-    assert "git merge-tree" not in trace
+    assert (trace.count("git status"), trace.count("git merge-tree")) == (2, 0)
 
 
 def make_random_changes(generator, checkout, count):

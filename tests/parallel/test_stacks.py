@@ -110,3 +110,25 @@ def test_stack_works_with_dots_capitals_and_invalid_utf_8_in_names(repo):
     parent.commit({"parent": ""})
     run_sync(child)
     assert (child / "parent").exists()
+
+
+@pytest.mark.parametrize("is_base_merged", [False, True])
+def test_stack_recorded_by_earlier_release_keeps_its_own_commits(repo, is_base_merged):
+    """Only git's config has the record. The base was amended, and no reflog shows that."""
+    parent = repo.add_worktree("parent")
+    base_commit = commit_line(parent, 2, "parent")
+    commit_line(repo.add_worktree("child", "parent"), 15, "child")
+    parent.run_shell("sed -i 2s/$/-amended/ f; git commit -qa --amend --no-edit")
+    repo.run_git("reflog", "expire", "--expire=now", "parent")
+    values = {"wttbasecommit": base_commit, "wttbase": "parent"}
+    if is_base_merged:
+        repo.run_shell("git merge -q --squash parent; git commit -qm squash")
+        repo.run_shell(f"git worktree remove {parent.path}; git branch -qD parent")
+        values["wttbasemerged"] = f"{base_commit} {repo.run_git('rev-parse', 'main')}"
+    for name, value in values.items():
+        repo.run_git("config", f"branch.child.{name}", value)
+    row = get_row(repo, "child")
+    expected_base = "main" if is_base_merged else "parent"
+    assert (row["base"], row["ahead"], row["conflicts"]) == (expected_base, 1, False)
+    assert run_sync(repo, "child") == {"child": "rebase"}
+    assert list_subjects(repo, f"{expected_base}..child") == ["child"]

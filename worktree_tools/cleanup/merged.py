@@ -109,7 +109,8 @@ class MergeDetector:
         commits = commit_range.commits[_count_matched(commit_range, matches) :]
         start = matches[-1].change.commit if matches else commit_range.start
         prefixes = [DiffSpec(commit, start) for commit in commits[-_MAX_PREFIX_COUNT:]]
-        return prefixes + list(map(DiffSpec, commits, [start, *commits], strict=False))
+        singles = map(DiffSpec, commits, [start, *commits], strict=False)
+        return list(dict.fromkeys([*prefixes, *singles]))
 
     def _search_target(self, changes: set[DiffSpec]) -> None:
         """Find the target's commits that apply each of `changes`."""

@@ -5,8 +5,6 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from worktree_tools.git.diff import TreeDiffEntry
-from worktree_tools.git.refs import is_null_id
 from worktree_tools.git.runner import Git, encode_lines
 lazy from worktree_tools.git.merge import merge_commit_pairs
 lazy from worktree_tools.git.objects import format_temporary_commit, read_object_info, write_commits
@@ -46,11 +44,9 @@ class Patch(NamedTuple):
         return all(self.lines.get(file) == {-line for line in lines} for file, lines in files)
 
 
-def read_changed_files(
-    git: Git, specs: Iterable[DiffSpec], pathspecs: Iterable[str] = ()
-) -> dict[DiffSpec, ChangedFiles]:
+def read_changed_files(git: Git, specs: Iterable[DiffSpec]) -> dict[DiffSpec, ChangedFiles]:
     """Return the files that each spec changes, without reading their content."""
-    ordered_specs, output = _diff_commits(git, specs, "--raw", "-z", "--", *pathspecs)
+    ordered_specs, output = _diff_commits(git, specs, "--raw", "-z", "--")
     changes: list[ChangedFiles] = []
     fields = iter(os.fsdecode(output).split("\0")[:-1])
     for field in fields:
@@ -60,13 +56,6 @@ def read_changed_files(
         else:
             changes.append({})
     return dict(zip(ordered_specs, changes, strict=True))
-
-
-def convert_to_diff_entries(files: ChangedFiles) -> list[TreeDiffEntry]:
-    return [
-        TreeDiffEntry("A" if is_null_id(old) else "D" if is_null_id(new) else "M", new[:6], path)
-        for path, (old, new) in files.items()
-    ]
 
 
 def read_patches(

@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 from worktree_tools.git.status import StatusEntry
 from worktree_tools.git.worktrees import Worktree
+from worktree_tools.hashing import hash_values
 from worktree_tools.parallel.participants import (
     Participant,
     has_shared_fork_point,
     list_participants,
     load_statuses,
+    read_stat_signature,
 )
 from worktree_tools.parallel.trial_merges import Conflict, ConflictKind, Pair, compare_pairs
 from worktree_tools.repository import RepositorySnapshot
@@ -100,7 +102,7 @@ def find_worktree_conflicts(snapshot: RepositorySnapshot, worktree: Worktree) ->
     load_statuses([own] if own else [])
     if own is None or not own.change_set.paths:
         return []
-    load_statuses(p for p in participants if p is not own)
+    _load_relevant_statuses(snapshot, own, [p for p in participants if p is not own])
     pairs = [
         pair
         for pair in itertools.combinations(participants, 2)
@@ -112,6 +114,31 @@ def find_worktree_conflicts(snapshot: RepositorySnapshot, worktree: Worktree) ->
         for conflict in _combine_results(snapshot, results)
         if not conflict.is_inherited
     ]
+
+
+def _load_relevant_statuses(
+    snapshot: RepositorySnapshot, own: Participant, siblings: Sequence[Participant]
+) -> None:
+    """Scan no sibling that had not changed the paths of `own`, if those look the same there.
+
+    This runs at the start of each turn of an agent, where a scan of every worktree is too slow.
+    """
+    cache = FingerprintCache(snapshot.database, "conflicts", _CONFLICTS_CODEC)
+    paths = sorted(own.change_set.paths | own.change_set.directories)
+    subjects, fingerprints = {p: f"{own.name} scans {p.name}" for p in siblings if p.worktree}, {}
+    for sibling, subject in subjects.items():
+        root = sibling.worktree and sibling.worktree.path
+        signatures = [read_stat_signature(f"{root}/{path}") for path in paths]
+        fingerprints[subject] = hash_values(
+            own.commit, own.status, paths, sibling.commit, signatures
+        )
+    unaffected = cache.get_all(fingerprints)
+    scanned = [sibling for sibling in subjects if subjects[sibling] not in unaffected]
+    load_statuses(scanned)
+    scanned = [
+        p for p in scanned if p.is_scannable and not own.change_set.may_interact_with(p.change_set)
+    ]
+    cache.put_all(fingerprints, {subjects[sibling]: () for sibling in scanned})
 
 
 def _may_interact(snapshot: RepositorySnapshot, first: Participant, second: Participant) -> bool:

@@ -10,8 +10,9 @@ from functools import cached_property
 from worktree_tools.cleanup.fork_points import ForkPoint, get_fork_points
 from worktree_tools.errors import WttError
 from worktree_tools.filetree.signature import pack_stable_signature
-from worktree_tools.git.patches import DiffSpec, convert_to_diff_entries, read_changed_files
+from worktree_tools.git.patches import DiffSpec, read_changed_files
 from worktree_tools.git.pending_statuses import PendingStatuses
+from worktree_tools.git.refs import is_null_id
 from worktree_tools.git.status import StatusEntry, read_status
 from worktree_tools.git.worktrees import Worktree, get_effective_branch, get_operation_in_progress
 from worktree_tools.hashing import hash_values
@@ -109,7 +110,7 @@ class Participant:
     @cached_property
     def fingerprint(self) -> str:
         root, files = self.worktree and self.worktree.path, self.uncommitted_files
-        signatures = [_read_stat_signature(f"{root}/{entry.path}") for entry in files]
+        signatures = [read_stat_signature(f"{root}/{entry.path}") for entry in files]
         fork_point = self.fork_point._replace(own_commits=(), behind_count=0)
         return hash_values(self.commit, fork_point, self.base_commit, files, signatures)
 
@@ -148,8 +149,11 @@ def list_participants(snapshot: RepositorySnapshot) -> list[Participant]:
     files = read_changed_files(snapshot.git, (s for s in specs.values() if s.commit != s.base))
     branch_counts = Counter(commit for p in participants for commit in p.fork_point.own_commits)
     for participant, spec in specs.items():
-        fork_point, entries = participant.fork_point, convert_to_diff_entries(files.get(spec, {}))
-        participant.changes = {entry.path: entry.code for entry in entries}
+        fork_point = participant.fork_point
+        participant.changes = {
+            path: "A" if is_null_id(old_id) else "D" if is_null_id(new_id) else "M"
+            for path, (old_id, new_id) in files.get(spec, {}).items()
+        }
         is_shared = any(branch_counts[commit] > 1 for commit in fork_point.own_commits)
         participant.is_independent = not (is_shared or fork_point.excluded_commit)
         if fork_point.base_branch:
@@ -170,7 +174,7 @@ def load_statuses(
             participant.status = status
 
 
-def _read_stat_signature(path: str) -> bytes | None:
+def read_stat_signature(path: str) -> bytes | None:
     """Return a value that changes when `path` is written, created or deleted."""
     read_time_ns = time.time_ns()
     try:

@@ -26,7 +26,6 @@ from worktree_tools.git.merge import (
     merge_commits,
     read_identity,
 )
-from worktree_tools.git.patches import DiffSpec, read_changed_files
 from worktree_tools.git.rebase import ConcurrentChangeError, move_branch, rebase_commits
 from worktree_tools.git.reflog import list_local_commits
 from worktree_tools.git.runner import GitError
@@ -35,12 +34,10 @@ from worktree_tools.git.submodules import update_submodules
 from worktree_tools.git.worktrees import Worktree, get_effective_branch, get_operation_in_progress
 from worktree_tools.process.spawning import quote_shell_word
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter
-from worktree_tools.provision.dependencies.projects import list_install_input_pathspecs
 from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.snapshots.capture import record_command
 from worktree_tools.stacks import read_stack_records, record_base_commit, record_start_commit
-from worktree_tools.storage.paths import WorktreePaths
 lazy from worktree_tools.provision.commit_trust import is_trusted_commit
 lazy from worktree_tools.provision.setup import update_dependencies
 
@@ -141,9 +138,11 @@ def synchronize_worktrees(
                 if fork_points[branch].merge_commit and (record := stack_records.get(branch)):
                     record_merged_base(snapshot, record.base_branch)
     # Installs start last: they fork, which is unsafe while threads are running.
-    for worktree in _select_with_new_install_inputs(snapshot, results):
-        findings = _update_dependencies(snapshot, results[worktree].worktree, progress)
-        results[worktree] = results[worktree]._replace(findings=findings)
+    snapshot = snapshot.reload()
+    for worktree, result in results.items():
+        if result.action:
+            findings = _update_dependencies(snapshot, result.worktree, progress)
+            results[worktree] = result._replace(findings=findings)
     return [results[worktree] for worktree in worktrees]
 
 
@@ -251,25 +250,7 @@ def _update_dependencies(
     snapshot: RepositorySnapshot, worktree: Worktree, progress: ProgressReporter
 ) -> Sequence[Finding]:
     try:
-        setup = update_dependencies(snapshot.reload(), worktree, progress=progress)
+        setup = update_dependencies(snapshot, worktree, progress=progress)
     except (WttError, OSError) as error:  # The other worktrees still need their update.
         return [Finding(FindingCode.SETUP_FAILED, None, None, str(convert_exception(error)))]
     return setup.findings if setup else ()
-
-
-def _select_with_new_install_inputs(
-    snapshot: RepositorySnapshot, results: dict[Worktree, SyncResult]
-) -> list[Worktree]:
-    specs = {
-        worktree: DiffSpec(result.worktree.head, worktree.head)
-        for worktree, result in results.items()
-        if result.action and result.worktree.head
-    }
-    pathspecs = list_install_input_pathspecs(snapshot.config)
-    changed_inputs = read_changed_files(snapshot.git, specs.values(), pathspecs)
-    # Any file may be an input of a lifecycle script.
-    return [
-        worktree
-        for worktree, spec in specs.items()
-        if changed_inputs[spec] or WorktreePaths(worktree.git_directory).lifecycle_marker.exists()
-    ]
