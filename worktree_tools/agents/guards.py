@@ -154,12 +154,10 @@ def decide_approval(
     """Ask about a call that only the user may make, or refuse it if the agent cannot ask."""
     if not (analysis.commands or analysis.targets):
         return None
-    checkouts = {*list_checkouts(context.caller_scope), *analysis.targets_by_scope}
-    effect = shared_state.find_protected_effect(analysis.commands) or (
-        shared_state.find_protected_path_effect(
-            [s for s in checkouts if s.git_directory], analysis.targets
-        )
-    )
+    scopes = {*list_checkouts(context.caller_scope), *analysis.targets_by_scope}
+    checkouts = [scope for scope in scopes if scope.git_directory]
+    effect = shared_state.find_protected_effect(analysis.commands)
+    effect = effect or shared_state.find_protected_path_effect(checkouts, analysis.targets)
     if effect and call.prompting is Prompting.AVAILABLE:
         return PermissionDecision(Permission.ASK, f"This {effect}, so it needs your approval.")
     reason = f"Not run: it {effect}, and only the user may do that."

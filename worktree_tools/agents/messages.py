@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from worktree_tools.agents.sessions import SessionScope
-from worktree_tools.git.worktrees import get_operation_in_progress
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.storage.sessions import RecordedHead, Session, quote_text
+lazy from worktree_tools.git.worktrees import get_operation_in_progress
 
 # Agents move longer context into a file, which the model may never open.
 _MAX_CONTEXT_BYTES = 7700

@@ -32,11 +32,9 @@ _TOOLCHAINS = """bun cargo clang cmake composer deno docker gcc gh git glab go j
 _FORGE_QUERY = r"(\w+ (view|list|status|diff|checks)|search|status|api(?!.* (-[XfF]|--[mfri]))) .*"
 _QUERY_PATTERNS = frozendict(
     date=r"(-[uIR]\S* )*(\+.*)?",
-    docker=r"(compose )?(ps|images|logs|inspect) .*",
     gh=_FORGE_QUERY,
     glab=_FORGE_QUERY,
     npm=r"(-v|ls|list|view|outdated|why|pkg get) .*",
-    pip=r"(list|show|freeze) .*",
     tar=r"(-C \S+ )?-?(t[zjJv]*f|[zv]+tf|c[zjJv]*f -) (?!.*-(-to|-use|-remove|-check|I)).*",
     uniq=r"(-[cdiu]+ )*(\S+ )?",  # A second operand is the output file.
     wtt=r"(conflicts|diff|env|list|log|notes|path|session list|undo.* --list) .*|trash (--json )?",
@@ -45,14 +43,12 @@ _QUERY_PATTERNS = frozendict(
 # ...or if none of its arguments starts with a match of the pattern.
 _WRITING_ARGUMENTS = frozendict(
     awk=r"-[ifE]|--|(?s:.*(system|\|&|\| *getline|print[^;}]*[>|]))",
-    fd=r"-\w*[xX]|--exec",
     file=r"-\w*C|--c",
     find=r"-(delete|exec|ok|fprint|fls)",
     rg=r"-\w*z|--(pre|hostname-bin|search-zip)\b",
     sed=r"-\w*[if]|--[ifg]",
     sort=r"-\w*[oT]|--(o|co|t)",
     tree=r"-\w*[oR]",
-    yq=r"-\w*[is]|--(in|sp)",
 )
 _SED_REGEX = r"(?:\\.|(?!\1)[^\\\n])*+\1"
 _SED_OPERANDS = rf"s([^\w\s\\]){_SED_REGEX}{_SED_REGEX}|/(?:\\.|[^/\\\n])*+/"
@@ -65,7 +61,6 @@ _GIT_LISTING = (
 )
 _GIT_QUERY_PATTERNS = frozendict(
     apply=r"(?!.*--apply).*--(check|stat) .*",
-    archive=r"(?!(.* )?-o).*",
     branch=r"((-[arv]+|--(all|remotes|verbose|show-current|no-color|(sort|format)=\S+)) )*"
     rf"({_GIT_LISTING})?",
     clean=r"(-[dfxX]+ )*(-[dfxX]*n[dfxX]*|--dry-run) .*",
@@ -83,6 +78,8 @@ _GIT_DISPLAY_CONFIG = r"(?i)(color|log|status|advice)\.|core\.(quotepath|pager=(
 _CODE_VARIABLES = (
     r"(PATH|IFS|(BASH_)?ENV|(LD|DYLD)_\w+|GIT_(CONFIG|EXTERNAL|SSH)\w*|\w*PAGER)=(?!(cat)?$)"
 )
+# These certainly write their operands, so naming another checkout is refused every time.
+_FILE_PROGRAMS = "chmod cp install ln mkdir mv rm rmdir rsync tee touch truncate unlink"
 # These change what all checkouts share, and no checkout's files, index or HEAD.
 _GIT_SHARED_STATE_COMMANDS = ("branch", "config", "fetch", "push", "remote", "tag", "worktree")
 _GIT_VALUE_OPTIONS = ("-C", "-c", "--git-dir", "--work-tree", "--config-env", "--namespace")
@@ -266,7 +263,7 @@ def predict_outputs(command: SimpleCommand) -> list[str]:
                 return _list_worktree_paths(directory)
             case ("wtt", "path", name) if UNKNOWN not in name:
                 return [str(read_repository_snapshot(directory).resolve_worktree(name).path)]
-            case ("find" | "ls" | "fd" | "grep" | "rg", *words):
+            case ("find" | "ls" | "grep" | "rg", *words):
                 paths = [directory / word for word in words[:100] if UNKNOWN not in word]
                 if found_paths := list(filter(os.path.exists, paths)):
                     return [f"{p}/{UNKNOWN}" if os.path.isdir(p) else str(p) for p in found_paths]
@@ -335,7 +332,7 @@ def _list_sed_scripts(command: SimpleCommand) -> list[str]:
 
 def list_targets(command: SimpleCommand) -> list[Target]:
     """Return the paths that `command` may write."""
-    directory, program, operands = command.directory, command.program, command.operands
+    directory, program = command.directory, command.program
     if is_read_only(command):
         return []
     if not command.words:
@@ -344,27 +341,10 @@ def list_targets(command: SimpleCommand) -> list[Target]:
         return _list_git_targets(git)
     if wtt_args := parse_wtt_args(command):
         return _list_wtt_targets(directory, wtt_args)
-    if program in ("rm", "rmdir", "unlink"):
-        return _resolve_targets(directory, operands, Access.REMOVES)
-    if program in ("mkdir", "tee", "touch", "truncate"):
-        return _resolve_targets(directory, operands, Access.WRITES)
-    if program == "chmod":  # The mode is an operand, unless it looks like an option, as `-x` does.
-        paths = [
-            word for word in operands if not re.fullmatch(r"[0-7]+|[ugoa]*[-+=][\w,+=-]*", word)
-        ]
-        is_grant = any(re.fullmatch(r"[ugoa]*\+\w+|7\d\d", word) for word in operands)
-        return _resolve_targets(directory, paths, Access.WRITES if is_grant else Access.REMOVES)
-    if program in ("cp", "install", "ln", "mv", "rsync", "scp"):
-        destinations = _list_destinations(command)
-        is_move = program == "mv" or "--remove-source-files" in command.words
-        sources = [word for word in operands if is_move and word not in destinations]
-        targets = _resolve_targets(directory, destinations, Access.WRITES)
-        return targets + _resolve_targets(directory, sources, Access.REMOVES)
-    if program == "sed" and any(re.match(r"-\w*i|--in-place", word) for word in command.words):
-        scripts = _list_sed_scripts(command)
-        return _resolve_targets(directory, [w for w in operands if w not in scripts], Access.WRITES)
-    if program == "find" and "-delete" in command.words:
-        return _resolve_targets(directory, predict_outputs(command), Access.WRITES)
+    if program in _FILE_PROGRAMS.split() or (
+        program == "sed" and re.search(r" (-\w*i|--in)", " ".join(command.words))
+    ):
+        return _list_file_targets(command)
     named_paths = _list_named_paths(command)
     return [
         Target(directory, Access.MAY_WRITE),
@@ -387,16 +367,28 @@ def _list_named_paths(command: SimpleCommand) -> list[str]:
     ]
 
 
-def _list_destinations(command: SimpleCommand) -> list[str]:
-    """Return the target directory or the last operand, but not the value of a trailing option."""
-    words = command.words[1:]
-    if command.program != "rsync" and (
-        values := _list_option_values(words, "-t|--target-directory")
-    ):
-        return values
-    pairs = itertools.pairwise(words)
-    candidates = [word for previous, word in pairs if len(list_operands([previous, word])) == 2]
-    return candidates[-1:] or command.operands[1:][-1:] or ["."]
+def _list_file_targets(command: SimpleCommand) -> list[Target]:
+    """Return the operands that a file utility changes."""
+    program, words = command.program, command.words[1:]
+    written, removed = command.operands, []
+    if program == "sed":
+        scripts = _list_sed_scripts(command)
+        written = [word for word in written if word not in scripts]
+    elif program == "chmod" and any(re.fullmatch(r"[ugoa]*\+\w+|7\d\d", word) for word in words):
+        written = written[1:]
+    elif program in ("rm", "rmdir", "unlink", "chmod"):
+        written, removed = [], written
+    elif program in ("cp", "install", "ln", "mv", "rsync"):
+        # The last operand that follows another, since an option's value may come after it.
+        operands = [pair[1] for pair in itertools.pairwise(words) if len(list_operands(pair)) == 2]
+        directories = (
+            [] if program == "rsync" else _list_option_values(words, "-t|--target-directory")
+        )
+        written = directories or operands[-1:] or written[1:][-1:] or ["."]
+        if program == "mv" or "--remove-source-files" in words:
+            removed = [word for word in command.operands if word not in written]
+    targets = _resolve_targets(command.directory, written, Access.WRITES)
+    return targets + _resolve_targets(command.directory, removed, Access.REMOVES)
 
 
 def _list_git_targets(git: GitInvocation) -> list[Target]:
@@ -432,13 +424,8 @@ def _list_wtt_targets(directory: Path, args: Sequence[str]) -> list[Target]:
     subcommand, own_args, child_args = args[0], args[1:separator_index], args[separator_index + 1 :]
     if subcommand == "run" and "--read-only" not in own_args:
         return _resolve_worktree_names(directory, _list_option_values(own_args, "--in"))
-    if subcommand not in ("apply", "exec", "remove", "setup", "sync", "undo"):
-        return []
-    if (
-        subcommand == "exec"
-        and child_args
-        and is_read_only(SimpleCommand(directory, tuple(child_args)))
-    ):
+    is_reading = child_args and is_read_only(SimpleCommand(directory, tuple(child_args)))
+    if is_reading or subcommand not in ("apply", "exec", "remove", "setup", "sync", "undo"):
         return []
     names = [] if subcommand == "apply" else list_operands(own_args)
     if "--all" in own_args:

@@ -192,7 +192,7 @@ def find_protected_path_effect(
         if access is Access.REMOVES:
             if any(prefix.startswith(hook) or hook.startswith(prefix) for hook in hook_prefixes):
                 return _DISABLES_CHECKS
-        elif access is Access.MAY_WRITE and prefix in hook_prefixes:
+        elif access is not Access.WRITES and prefix in hook_prefixes:
             return _DISABLES_CHECKS
     return None
 
