@@ -18,7 +18,7 @@ source, worktree, name = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
 start_time = time.perf_counter()
 sync_tree(source / name, worktree / name)
 copy_end_time = time.perf_counter()
-from worktree_tools.ecosystems.directories import relocate_copy
+from worktree_tools.ecosystems.relocation.directories import relocate_copy
 from worktree_tools.ecosystems.registry import detect_projects
 assert not relocate_copy(worktree / name, name, source, worktree, [source]).external_reference
 (project,) = detect_projects(worktree, os.listdir(worktree), source)

@@ -2,8 +2,8 @@ import os
 import re
 
 from tests.support import Checkout
-from worktree_tools.ecosystems.directories import find_external_reference
 from worktree_tools.ecosystems.registry import detect_projects
+from worktree_tools.ecosystems.relocation.directories import find_external_reference
 from worktree_tools.provision.readiness import find_readiness_problems
 from worktree_tools.repository import read_repository_snapshot
 

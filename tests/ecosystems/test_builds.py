@@ -7,8 +7,8 @@ import pytest
 
 from tests.ecosystems.helpers import create_ready_worktree, find_reference, read_tree
 from tests.support import require_program
-from worktree_tools.ecosystems.directories import build_disposable_filter
 from worktree_tools.ecosystems.environment import isolate_environment
+from worktree_tools.ecosystems.relocation.directories import build_disposable_filter
 
 CRATE = '[package]\nname = "{}"\nversion = "0.1.0"\nedition = "2021"\n[dependencies]\n{}\n'
 WORD = 'pub fn word() -> &\'static str {{ "{}" }}\n'

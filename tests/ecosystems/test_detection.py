@@ -3,7 +3,7 @@ import random
 import pytest
 
 from tests.ecosystems.helpers import list_projects
-from worktree_tools.ecosystems.directories import (
+from worktree_tools.ecosystems.relocation.directories import (
     build_disposable_filter,
     is_dependency_path,
 )

@@ -24,7 +24,8 @@ def test_worktree_stays_ready_and_repeats_nothing_after_the_upgrade(installation
     assert worktree.run_json("setup", "--wait")["ready"]
     assert (worktree / ".env.runs").read_text().split() == ["script", "command", "command"]
     assert not references.exists()
-    worktree.run_shell("npm install --package-lock-only left@2.0.0")
+    npm_app.run_shell("npm install --ignore-scripts left@2.0.0; git commit -am upgrade")
+    worktree.run_git("merge", "main")
     assert not is_ready(npm_app, "fix")
     assert worktree.run_json("setup")["ready"]
     assert read_version(worktree) == "2.0.0"

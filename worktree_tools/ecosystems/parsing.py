@@ -38,9 +38,6 @@ class Table:
     def get_strings(self, key: str) -> list[str]:
         return [_require_type(item, str, key) for item in self.get_list(key)]
 
-    def get_tables(self, key: str) -> list[Table]:
-        return [Table(item, key) for item in self.get_list(key)]
-
     def get_table(self, key: str, *nested_keys: str) -> Table:
         table = Table(self.values.get(key), key)
         return table.get_table(*nested_keys) if nested_keys else table
@@ -49,14 +46,11 @@ class Table:
         table = self.get_table(key)
         return {name: table.get_string(name) for name in table}
 
-    def get_table_map(self, key: str) -> dict[str, Table]:
-        return {name: Table(value, name) for name, value in self.get_table(key).values.items()}
-
 
 def read_bytes(path: StrPath, max_bytes: int = -1) -> bytes:
     """Return the content of `path`, which is empty unless it is a readable regular file.
 
-    Reading a named pipe would block. `Project.find_stale_reason` reports an unreadable manifest.
+    Reading a named pipe would block. The manager reports an unreadable manifest.
     """
     with suppress(PermissionError):
         if is_file(path):
@@ -74,13 +68,13 @@ def parse_json(text: str) -> Table:
     return _parse_document(json.loads, text) if text else Table()
 
 
-@lru_cache(maxsize=16)  # A lockfile is read for several questions in one process.
+@lru_cache(maxsize=16)  # A manifest is read for several questions in one process.
 def parse_toml(text: str) -> Table:
     return _parse_document(tomllib.loads, text) if text else Table()
 
 
 def call_or_default[T](read: Callable[[], T], create_default: Callable[[], T]) -> T:
-    """Return `read()`, or a default for a damaged file, which the staleness test reports."""
+    """Return `read()`, or a default for a damaged file, which its manager reports."""
     try:
         return read()
     except READ_ERRORS:

@@ -41,7 +41,7 @@ from worktree_tools.git_hooks.repair import (
 )
 from worktree_tools.merge.gate import has_merge_checks
 from worktree_tools.process.spawning import format_wtt_command
-from worktree_tools.provision.dependencies.projects import list_install_input_pathspecs
+from worktree_tools.provision.projects import list_install_input_pathspecs
 from worktree_tools.repository import Repository, RepositorySnapshot
 from worktree_tools.storage.paths import (
     PROJECT_CONFIG_NAME,

@@ -25,10 +25,6 @@ from worktree_tools.hashing import hash_values
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter
 from worktree_tools.provision import readiness
 from worktree_tools.provision.context import SetupContext, SetupResult
-from worktree_tools.provision.dependencies.projects import (
-    record_checked_project,
-    select_active_projects,
-)
 from worktree_tools.provision.environment import build_caller_environment
 from worktree_tools.provision.files.copy_plan import (
     CopyPlanEntry,
@@ -39,6 +35,10 @@ from worktree_tools.provision.files.copying import is_shared_entry
 from worktree_tools.provision.files.links import list_external_dependencies
 from worktree_tools.provision.installs import find_install_options
 from worktree_tools.provision.metadata import InstallRecord, SetupRecord, compute_file_digest
+from worktree_tools.provision.projects import (
+    record_checked_project,
+    select_active_projects,
+)
 from worktree_tools.provision.steps import run_steps
 from worktree_tools.provision.worker_control import request_worker_run
 from worktree_tools.relative_paths import list_parent_paths

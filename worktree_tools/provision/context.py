@@ -13,16 +13,16 @@ from worktree_tools.git.worktrees import Worktree
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter
 from worktree_tools.provision import metadata
-from worktree_tools.provision.dependencies.projects import (
+from worktree_tools.provision.files.copy_plan import CopyPlanEntry
+from worktree_tools.provision.findings import Finding
+from worktree_tools.provision.metadata import InstallRecord, ProvisionedPath, SetupRecord
+from worktree_tools.provision.prebuilt.source_comparison import SourceScan
+from worktree_tools.provision.projects import (
     ProjectListing,
     detect_checkout_projects,
     list_projects_above_cone,
     select_active_projects,
 )
-from worktree_tools.provision.files.copy_plan import CopyPlanEntry
-from worktree_tools.provision.findings import Finding
-from worktree_tools.provision.metadata import InstallRecord, ProvisionedPath, SetupRecord
-from worktree_tools.provision.prebuilt.source_comparison import SourceScan
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import WorktreePaths
 

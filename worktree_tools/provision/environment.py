@@ -12,8 +12,11 @@ from worktree_tools.process.spawning import get_child_environment
 from worktree_tools.provision.allocation import BASE_PORTS, get_allocation
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import TOOL_CACHE_DIRECTORY_NAME
-lazy from worktree_tools.ecosystems.directories import is_dependency_name, is_dependency_path
 lazy from worktree_tools.ecosystems.environment import isolate_environment
+lazy from worktree_tools.ecosystems.relocation.directories import (
+    is_dependency_name,
+    is_dependency_path,
+)
 lazy from worktree_tools.git.index import list_index_entries
 lazy from worktree_tools.process.inspection import get_process_environment, iterate_ancestor_pids
 lazy from worktree_tools.provision.databases import get_database_variables

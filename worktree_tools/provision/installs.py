@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 from worktree_tools.config.settings import DependencyMethod
 from worktree_tools.ecosystems.base import Project
-from worktree_tools.ecosystems.directories import build_disposable_filter, find_external_reference
+from worktree_tools.ecosystems.relocation.directories import (
+    build_disposable_filter,
+    find_external_reference,
+)
 from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.filetree.manifest import load_manifest
 from worktree_tools.filetree.removal import remove_tree
@@ -19,7 +22,6 @@ from worktree_tools.git.worktrees import Worktree
 from worktree_tools.hashing import hash_values
 from worktree_tools.process.spawning import quote_shell_word
 from worktree_tools.provision.context import SetupContext
-from worktree_tools.provision.dependencies.projects import get_install_directory, get_source_answers
 from worktree_tools.provision.files.copy_plan import build_source_plan
 from worktree_tools.provision.files.copying import discard_copies, prepare_destination
 from worktree_tools.provision.findings import Finding, FindingCode
@@ -29,6 +31,7 @@ from worktree_tools.provision.metadata import (
     AnswerCache,
     InstallRecord,
 )
+from worktree_tools.provision.projects import get_install_directory, get_source_answers
 from worktree_tools.relative_paths import list_parent_paths
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import STAGING_DIRECTORY_NAME

@@ -18,7 +18,10 @@ from worktree_tools.relative_paths import is_env_file
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage import records
 from worktree_tools.storage.paths import WorktreePaths
-lazy from worktree_tools.ecosystems.directories import find_external_reference, is_dependency_name
+lazy from worktree_tools.ecosystems.relocation.directories import (
+    find_external_reference,
+    is_dependency_name,
+)
 lazy from worktree_tools.git.diff import list_changed_paths
 lazy from worktree_tools.provision import installs, steps
 lazy from worktree_tools.provision.context import SetupContext

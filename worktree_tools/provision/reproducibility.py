@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from worktree_tools.ecosystems import directories
+from worktree_tools.ecosystems.relocation import directories
 from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.filetree.manifest import Manifest, Side, load_manifest
 from worktree_tools.filetree.pool import ProgressCallback

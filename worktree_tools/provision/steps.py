@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from worktree_tools.config.settings import Check
 from worktree_tools.ecosystems.base import Project
-from worktree_tools.ecosystems.directories import find_external_reference, relocate_copy
 from worktree_tools.ecosystems.parsing import read_bytes
+from worktree_tools.ecosystems.relocation.directories import find_external_reference, relocate_copy
 from worktree_tools.errors import WttError, convert_exception
 from worktree_tools.filetree.removal import remove_tree
 from worktree_tools.formatting import format_truncated_list
@@ -20,15 +20,14 @@ from worktree_tools.git.index import list_index_entries
 from worktree_tools.hashing import hash_values
 from worktree_tools.provision import installs, metadata
 from worktree_tools.provision.context import SetupContext
-from worktree_tools.provision.dependencies.projects import get_install_directory, is_locked_project
 from worktree_tools.provision.environment import expand_env_templates
 from worktree_tools.provision.files import copy_plan, copying, env_setup
 from worktree_tools.provision.files.links import link_path_dependencies
 from worktree_tools.provision.findings import Finding, FindingCode
+from worktree_tools.provision.projects import get_install_directory, is_locked_project
 from worktree_tools.storage.paths import STAGING_DIRECTORY_NAME
 lazy from worktree_tools.git.submodules import list_submodules, update_submodules
 lazy from worktree_tools.provision.commands import run_setup_command
-lazy from worktree_tools.provision.files.refresh import refresh_copied_files
 
 
 class Step(NamedTuple):
@@ -203,7 +202,7 @@ def _copy_ignored_paths(context: SetupContext) -> Iterator[Finding]:
         yield from copy_plan.find_skipped_env_files(snapshot, worktree, ignored_paths, entries)
     remove_tree(context.checkout / STAGING_DIRECTORY_NAME)
     if context.refreshes_copies:
-        refresh_copied_files(context, entries)
+        copying.refresh_copied_files(context, entries)
     projects = [p for p in context.active_projects if p.has_install_step]
     for project in [*projects, *context.unneeded_projects]:
         if project in context.unneeded_projects or not installs.can_use_source_install(

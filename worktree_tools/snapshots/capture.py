@@ -32,7 +32,7 @@ from worktree_tools.snapshots.store import (
     open_store,
 )
 from worktree_tools.storage.paths import BACKUP_DIRECTORY_NAME
-lazy from worktree_tools.ecosystems.directories import is_dependency_path
+lazy from worktree_tools.ecosystems.relocation.directories import is_dependency_path
 
 MAX_FILE_BYTES = 5 * 10**7
 MAX_FILE_COUNT = 5000

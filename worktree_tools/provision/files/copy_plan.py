@@ -11,8 +11,8 @@ lazy from fnmatch import fnmatchcase
 lazy from pathspec import GitIgnoreSpec
 
 from worktree_tools.ecosystems.base import Project
-from worktree_tools.ecosystems.directories import is_dependency_name, is_dependency_path
 from worktree_tools.ecosystems.registry import TOOL_CONFIG_PATHS, is_tool_config_name
+from worktree_tools.ecosystems.relocation.directories import is_dependency_name, is_dependency_path
 from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.formatting import escape_control_characters
 from worktree_tools.fs import convert_to_filesystem_text, list_directory, read_user_text
@@ -20,8 +20,8 @@ from worktree_tools.git import index
 from worktree_tools.git.hooks import find_generated_hooks_directory
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.process.spawning import format_wtt_command
-from worktree_tools.provision.dependencies.projects import detect_checkout_projects
 from worktree_tools.provision.findings import Finding, FindingCode
+from worktree_tools.provision.projects import detect_checkout_projects
 from worktree_tools.relative_paths import is_env_file, list_parent_paths
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import AGENT_SETTINGS_PATHS, PRIVATE_DIRECTORY_NAME

@@ -7,28 +7,41 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from worktree_tools.ecosystems.directories import (
+from worktree_tools.ecosystems.relocation.directories import (
     is_dependency_name,
     is_dependency_path,
     relocate_copy,
 )
 from worktree_tools.errors import ErrorCode, WttError, convert_exception
 from worktree_tools.filetree.caches import is_cache_path
-from worktree_tools.filetree.manifest import load_manifest, save_manifest
+from worktree_tools.filetree.manifest import Side, load_manifest, save_manifest
 from worktree_tools.filetree.pool import ProgressCallback
 from worktree_tools.filetree.removal import remove_tree
 from worktree_tools.filetree.sqlite_files import SIDECAR_SUFFIXES, is_sqlite_file
-from worktree_tools.fs import create_ignored_directory, is_directory, write_atomically
+from worktree_tools.fs import (
+    create_ignored_directory,
+    is_directory,
+    is_file,
+    path_exists,
+    write_atomically,
+)
 from worktree_tools.provision.context import SetupContext
 from worktree_tools.provision.files.copy_plan import CopyPlanEntry
-from worktree_tools.provision.files.env_file import ENV_FILE_NAME, SourceReferences, read_env_file
+from worktree_tools.provision.files.env_file import (
+    ENV_FILE_NAME,
+    SourceReferences,
+    append_missing_assignments,
+    read_env_file,
+)
 from worktree_tools.provision.findings import Finding, FindingCode
-from worktree_tools.provision.metadata import ProvisionedPath, ProvisionMethod
+from worktree_tools.provision.metadata import ProvisionedPath, ProvisionMethod, compute_file_digest
 from worktree_tools.provision.prebuilt.spares import stage_directory_copy
 from worktree_tools.relative_paths import is_env_file, list_parent_paths
 from worktree_tools.storage.paths import STAGING_DIRECTORY_NAME
+from worktree_tools.storage.task_directory import list_task_members
 lazy from worktree_tools.databases.sqlite import copy_sqlite_file
 lazy from worktree_tools.filetree.copy import copy_file
+lazy from worktree_tools.filetree.scan import ChangeKind, diff_tree
 lazy from worktree_tools.filetree.sync import sync_tree_until_stable
 lazy from worktree_tools.provision.files.links import create_ignored_link
 
@@ -66,11 +79,6 @@ def discard_copies(context: SetupContext, paths: Iterable[str]) -> None:
     context.save_record(context.record._replace(provisioned_paths=remaining))
 
 
-def is_dependency_copy(source: Path, entry: CopyPlanEntry) -> bool:
-    """Return whether `entry` copies installed dependencies, which untrusted code may receive."""
-    return not entry.is_link and _resolves_to_dependencies(source / entry.path)
-
-
 def is_shared_entry(source: Path, entry: CopyPlanEntry) -> bool:
     """Return whether the worktree receives a link to the source's path instead of a copy."""
     origin = source / entry.path
@@ -82,13 +90,6 @@ def is_shared_entry(source: Path, entry: CopyPlanEntry) -> bool:
     return is_directory_link and not (
         origin.resolve().is_relative_to(source) or _resolves_to_dependencies(origin)
     )
-
-
-def replace_file(context: SetupContext, path: str) -> None:
-    """Copy the source's file `path` over the worktree's version, if it has one."""
-    with _open_staging_slot(context) as slot:
-        _stage_file(context, path, slot)[0].replace(prepare_destination(context, path))
-    context.save_file_digests([path])
 
 
 def prepare_destination(context: SetupContext, path: str) -> Path:
@@ -239,7 +240,15 @@ def _relocate_copy(
     `links` are the symlinks that lead out of `copy`.
     """
     source = context.snapshot.source_directory
-    result = relocate_copy(copy, path, source, context.checkout, context.checkouts, links)
+    result = relocate_copy(
+        copy,
+        path,
+        source,
+        context.checkout,
+        context.checkouts,
+        links,
+        list_task_members(context.checkout.parent),
+    )
     if result.external_reference:
         remedy = "Leave it out of `worktree.copy`, and have `worktree.setup` create it."
         raise WttError(ErrorCode.POINTS_ELSEWHERE, f"{result.external_reference}.", remedy)
@@ -267,3 +276,68 @@ def _is_sqlite_sidecar(origin: Path) -> bool:
 
 def _resolves_to_dependencies(origin: Path) -> bool:
     return is_dependency_name(origin.name) or is_dependency_path(origin.resolve())
+
+
+def refresh_copied_files(context: SetupContext, entries: Iterable[CopyPlanEntry]) -> None:
+    """Copy again each file that the worktree has not edited, and add new keys to `.env` files."""
+    source = context.snapshot.source_directory
+    projects = (project.for_checkout(source) for project in context.projects.installable)
+    installed_paths = {path for project in projects for path in project.list_installed_paths()}
+    for entry in entries:
+        destination = context.checkout / entry.path
+        if (
+            entry.path in installed_paths
+            or destination.is_symlink()
+            or is_shared_entry(source, entry)
+        ):
+            continue
+        if destination.is_file() and (source / entry.path).is_file():
+            _refresh_file(context, entry, is_unedited=context.is_unedited_file(entry.path))
+        elif destination.is_dir() and not _resolves_to_dependencies(source / entry.path):
+            _refresh_directory(context, entry)
+
+
+def _refresh_directory(context: SetupContext, entry: CopyPlanEntry) -> None:
+    source_directory = (context.snapshot.source_directory / entry.path).resolve()
+    manifest = load_manifest(context.paths.get_manifest(entry.path))
+    if not (manifest and source_directory.is_dir()):
+        return
+    edited_paths = {change.path for change in diff_tree(context.checkout / entry.path, manifest)}
+    for change in diff_tree(source_directory, manifest, Side.SOURCE):
+        path = f"{entry.path}/{change.path}"
+        is_regular_file = is_file(source_directory / change.path, follow_symlinks=False)
+        if is_regular_file and not is_cache_path(path):
+            if path_exists(context.checkout / path):
+                is_unedited = change.path not in edited_paths or context.is_unedited_file(path)
+                _refresh_file(context, entry._replace(path=path), is_unedited=is_unedited)
+            elif change.kind is ChangeKind.ADDED and path not in context.record.file_digests:
+                _replace_file(context, path)
+
+
+def _refresh_file(context: SetupContext, entry: CopyPlanEntry, *, is_unedited: bool) -> None:
+    source, destination = context.snapshot.source_directory, context.checkout / entry.path
+    if is_unedited:
+        if is_env_file(entry.path):  # `worktree.env` has to be written again.
+            _forget_env_values(context, entry.path)
+        _replace_file(context, entry.path)
+    elif is_env_file(entry.path) and is_file(destination, follow_symlinks=False):
+        template = read_env_file(source / entry.path)
+        template = SourceReferences(template, source, context.checkouts).relocate(context.checkout)
+        content = destination.read_bytes()
+        if (extended_content := append_missing_assignments(content, template)) != content:
+            write_atomically(destination, extended_content)
+    elif compute_file_digest(destination) != compute_file_digest((source / entry.path).resolve()):
+        predicate = "was edited in the worktree, so it was not refreshed."
+        context.findings.append(entry.build_finding(FindingCode.ALREADY_PRESENT, predicate))
+
+
+def _forget_env_values(context: SetupContext, replaced_path: str) -> None:
+    if (context.checkout / ENV_FILE_NAME).resolve() == context.checkout / replaced_path:
+        context.save_record(context.record._replace(env_values={}))
+
+
+def _replace_file(context: SetupContext, path: str) -> None:
+    """Copy the source's file `path` over the worktree's version, if it has one."""
+    with _open_staging_slot(context) as slot:
+        _stage_file(context, path, slot)[0].replace(prepare_destination(context, path))
+    context.save_file_digests([path])

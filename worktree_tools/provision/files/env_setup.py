@@ -7,7 +7,7 @@ from pathlib import Path
 
 from worktree_tools.databases.detection import DatabaseReference, Engine
 from worktree_tools.databases.sqlite import copy_sqlite_file
-from worktree_tools.ecosystems.directories import is_dependency_name, is_dependency_path
+from worktree_tools.ecosystems.relocation.directories import is_dependency_name, is_dependency_path
 from worktree_tools.errors import convert_exception
 from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.filetree.sqlite_files import SIDECAR_SUFFIXES, find_sqlite_file

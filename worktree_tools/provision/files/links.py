@@ -12,10 +12,10 @@ from worktree_tools.git.index import select_ignored_paths
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.process.spawning import quote_shell_word
 from worktree_tools.provision.context import SetupContext
-from worktree_tools.provision.dependencies.projects import is_sample_project
 from worktree_tools.provision.files.copy_plan import build_source_plan
 from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.provision.metadata import load_setup_record
+from worktree_tools.provision.projects import is_sample_project
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import WorktreePaths
 from worktree_tools.storage.task_directory import is_task_directory, list_task_members

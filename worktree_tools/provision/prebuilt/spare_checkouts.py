@@ -34,8 +34,11 @@ from worktree_tools.storage.records import (
     load_record,
     save_record,
 )
-lazy from worktree_tools.ecosystems.directories import is_dependency_name, is_dependency_path
 lazy from worktree_tools.ecosystems.registry import is_tool_config_name
+lazy from worktree_tools.ecosystems.relocation.directories import (
+    is_dependency_name,
+    is_dependency_path,
+)
 lazy from worktree_tools.process.inspection import is_directory_in_use
 
 _MAX_OUTDATED_FRACTION = 0.1

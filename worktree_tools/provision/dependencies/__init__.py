@@ -1,1 +1,0 @@
-"""Selecting the projects of a worktree, and running their package managers."""
