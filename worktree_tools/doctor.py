@@ -225,6 +225,7 @@ def _diagnose_disk_usage(snapshot: RepositorySnapshot) -> Iterator[Diagnostic]:
     root = snapshot.root_paths
     # Every directory of ours is counted, whichever release or feature has created it.
     state_directories = [snapshot.paths.state_directory, *root.private_directory.glob("*")]
+    state_directories.append(snapshot.paths.snapshot_directory)
     state_directories += (
         WorktreePaths(w.git_directory).metadata_directory for w in snapshot.worktrees
     )

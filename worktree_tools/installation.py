@@ -22,6 +22,7 @@ from worktree_tools.repository import RepositorySnapshot
 lazy from worktree_tools.merge.check_worktree import remove_check_worktree
 lazy from worktree_tools.provision.check_setup import delete_discarded_installs
 lazy from worktree_tools.provision.files.links import remove_unused_link_excludes
+lazy from worktree_tools.snapshots.store import migrate_stores
 lazy from worktree_tools.trash.retention import measure_trash_size
 
 
@@ -49,6 +50,7 @@ def install_all(snapshot: RepositorySnapshot, agent_names: Sequence[str]) -> Ins
     installation = install_hooks(snapshot, InstallationKind.DIRECT)
     verify_hooks_run(snapshot.repository, snapshot.source_git, installation)
     verify_gate_blocks_fast_forward(snapshot.repository)
+    migrate_stores(snapshot.common_directory)
     request_spares(snapshot)
     return InstallResult(installation, approved_layer, had_unapproved_keys, settings_paths)
 

@@ -13,10 +13,10 @@ from worktree_tools.repository import RepositorySnapshot
 lazy from worktree_tools.cleanup.evaluation import inspect_histories, save_local_tips
 lazy from worktree_tools.git.remotes import fetch_remote, list_remotes
 lazy from worktree_tools.process.caller import format_approval_remedy
+lazy from worktree_tools.provision.changes import carry_changes
 lazy from worktree_tools.provision.create import AddedWorktree, WorktreeRequest, add_branch_worktree
 lazy from worktree_tools.provision.prebuilt.source_comparison import start_source_scan
 lazy from worktree_tools.provision.setup import SetupResult, set_up_worktree
-lazy from worktree_tools.provision.transfer import carry_changes
 lazy from worktree_tools.provision.worker_control import hold_foreground_lock
 lazy from worktree_tools.stacks import record_start_commit
 lazy from worktree_tools.storage.logs import log_failure

@@ -248,6 +248,15 @@ def test_undo_takes_no_later_commit_off_the_branch(repo, later, options, is_fini
     assert repo.run_git("status", "--porcelain") == "?? draft"
 
 
+def test_undo_by_an_agent_skips_the_later_commit_of_another_session(repo):
+    repo.write_files({"draft": "mine"})
+    run_command(repo, "rm draft")
+    run_command(repo, "git commit -q --allow-empty -m other", session_id="other")
+    undo(repo, env={"WTT_SESSION": "session"})
+    assert repo.run_git("log", "-1", "--format=%s") == "other"
+    assert (repo / "draft").read_text() == "mine"
+
+
 def test_undo_reverses_a_merge_that_the_command_made(repo):
     repo.add_worktree("fix").commit({"later": "later"})
     tip = repo.run_git("rev-parse", "main")

@@ -14,7 +14,7 @@ from tests.cleanup.scenarios import (
     read_files,
     read_snapshot,
 )
-from tests.support import Checkout, require_program, skip_or_fail
+from tests.support import BIN_DIRECTORY, Checkout, require_program, run_on_terminal, skip_or_fail
 from worktree_tools.cleanup.removal import remove_worktree
 from worktree_tools.trash import pruning
 from worktree_tools.trash.entry import ENTRY_FORMAT, load_entries
@@ -174,6 +174,27 @@ def test_self_ignoring_virtualenv_is_one_pending_directory(repo):
     repo.run_wtt("clean")
     [entry] = list_restorable_entries(read_snapshot(repo))
     assert (entry.unique_items, entry.pending_directories) == ((), ("tools/env",))
+
+
+def test_entry_does_not_expire_after_its_merge_was_reset(project, monkeypatch):
+    worktree = create_merged_worktree(project)
+    tip = worktree.run_git("rev-parse", "HEAD")
+    project.run_wtt("clean")
+    assert project.run_json("trash")["entries"][0]["expires"]
+    project.run_git("reset", "-q", "--hard", f"{tip}~")
+    prune_after_days(project, monkeypatch, 31)
+    [entry] = project.run_json("trash")["entries"]
+    assert (entry["expires"], entry["holds"]) == (None, ["commits that no branch contains"])
+
+
+def test_table_of_long_paths_fits_the_terminal(repo):
+    worktree = repo.add_worktree("a-long-branch-name" * 4)
+    worktree.write_files({f"{number}{'long' * 40}": "mine" for number in range(5)})
+    repo.run_wtt("remove", "--force", worktree.path)
+    output = run_on_terminal(
+        BIN_DIRECTORY / "wtt", "trash", cwd=repo.path, env={"COLUMNS": "80", "NO_COLOR": "1"}
+    )
+    assert 40 < max(map(len, output.splitlines())) <= 80
 
 
 def test_only_entries_without_unique_items_expire(project, monkeypatch):

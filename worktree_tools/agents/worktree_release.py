@@ -28,7 +28,7 @@ from worktree_tools.progress import ProgressReporter
 from worktree_tools.repository import Repository, RepositorySnapshot, read_repository_snapshot
 from worktree_tools.storage.logs import create_log_file
 from worktree_tools.storage.sessions import open_store
-from worktree_tools.trash.exemption import set_automatic_cleanup_exemption
+from worktree_tools.trash.entry import set_automatic_cleanup_exemption
 lazy from worktree_tools.merge.queue import merge_branches
 lazy from worktree_tools.parallel.push import push_branch
 

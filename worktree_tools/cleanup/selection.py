@@ -30,7 +30,7 @@ from worktree_tools.progress import NULL_REPORTER, ProgressReporter
 from worktree_tools.provision.metadata import load_setup_record
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import WorktreePaths
-from worktree_tools.trash.exemption import is_exempt_from_automatic_cleanup
+from worktree_tools.trash.entry import is_exempt_from_automatic_cleanup
 lazy from worktree_tools.cleanup.removal import remove_worktrees
 lazy from worktree_tools.cleanup.usage import select_idle_worktrees
 lazy from worktree_tools.git.remotes import fetch_remote, list_remotes

@@ -1,7 +1,6 @@
-"""Convert between a work tree's files and a tree object without touching the real index."""
+"""Write a work tree's files to a tree object, without touching the real index."""
 
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 from worktree_tools.git.runner import Git, encode_fields
 from worktree_tools.git.status import StatusEntry
@@ -29,15 +28,6 @@ def write_status_snapshot(git: Git, entries: Sequence[StatusEntry]) -> str:
         if deleted_paths := encode_fields(path for code, path in entries if code[1] == "D"):
             git.run("update-index", "--force-remove", "-z", "--stdin", stdin=deleted_paths)
         return _write_tree_with_files(git, [path for code, path in entries if code[1] not in " D"])
-
-
-def export_tree_paths(git: Git, tree: str, paths: Iterable[str], output_directory: Path) -> None:
-    """Write `paths` of `tree` to `output_directory`, with the filters of `git`'s work tree."""
-    options = (*_IGNORE_LINE_ENDINGS, "-c", "core.sparseCheckout=false")
-    with git.temporary_index() as indexed_git:
-        indexed_git.run(*options, "read-tree", tree)
-        args = ("checkout-index", f"--prefix={output_directory}/", "-z", "--stdin")
-        indexed_git.run(*options, *args, stdin=encode_fields(paths))
 
 
 def _write_tree_with_files(git: Git, paths: Sequence[str]) -> str:

@@ -24,7 +24,7 @@ from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.stacks import record_merge
 from worktree_tools.storage import records
 from worktree_tools.storage.paths import Lock
-from worktree_tools.trash.exemption import (
+from worktree_tools.trash.entry import (
     is_exempt_from_automatic_cleanup,
     set_automatic_cleanup_exemption,
 )

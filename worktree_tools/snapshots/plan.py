@@ -14,6 +14,7 @@ from worktree_tools.git.runner import Git
 from worktree_tools.relative_paths import list_parent_paths
 from worktree_tools.snapshots.capture import capture_files
 from worktree_tools.snapshots.store import Checkpoint, CheckpointStore, FileVersion, WorkState
+from worktree_tools.storage.sessions import get_current_session_id
 
 _SQLITE_SUFFIXES = ("", "-wal", "-shm", "-journal")
 
@@ -56,7 +57,7 @@ def plan_undo(
     With `is_recreated`, the latest command is the removal of the worktree, which had one.
     """
     intervals: list[_Interval] = []
-    next_state = None
+    next_state, caller_id = None, get_current_session_id()
     for checkpoint in store.iterate_checkpoints():
         if checkpoint.restoring_id and checkpoint_id in (None, checkpoint.restoring_id):
             target = checkpoint.end_state
@@ -75,7 +76,10 @@ def plan_undo(
             own_intervals = [i for i in intervals if i.session_id in (None, checkpoint.session_id)]
             planner = _Planner(git, store, checkpoint, present, present)
             return planner.build_plan(own_intervals, is_explicit=True)
-        if checkpoint_id is None:
+        # An agent's plain undo must not take another session's commit off the branch.
+        is_foreign = caller_id and checkpoint.session_id not in (None, caller_id)
+        has_moved_head = checkpoint.state.head != (end_state or present).head
+        if checkpoint_id is None and (is_recreated or not (is_foreign and has_moved_head)):
             planner = _Planner(git, store, checkpoint, end_state or present, present)
             if is_recreated or planner.has_effect():
                 plan = planner.build_plan(intervals[:1], is_explicit=False)

@@ -21,6 +21,7 @@ from typing import NamedTuple
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.fs import is_directory, list_directory, path_exists
 from worktree_tools.git.refs import is_reachable_from_refs, resolve_commit
+from worktree_tools.git.worktrees import Worktree
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.repository import RepositorySnapshot, select_by_name
 from worktree_tools.storage import records
@@ -31,6 +32,7 @@ from worktree_tools.storage.paths import (
     TRASH_GIT_DIRECTORY_NAME,
     RepositoryPaths,
     RootPaths,
+    WorktreePaths,
 )
 
 EXPIRY_SECONDS = 30 * 86400
@@ -242,3 +244,27 @@ def _relocate_entry(snapshot: RepositorySnapshot, entry: TrashEntry) -> TrashEnt
     elif path.is_relative_to(old_common.parent) or storage == move_with_repository(old_storage):
         path = move_with_repository(path)
     return entry._replace(common_directory=new_common, storage_directory=storage, path=path)
+
+
+class _Exemption(NamedTuple):
+    head: str | None
+
+
+_EXEMPTION_FORMAT = records.RecordFormat(
+    records.define_record(_Exemption, head=("head", records.define_optional(records.STRING))),
+    version=2,
+)
+
+
+def set_automatic_cleanup_exemption(worktree: Worktree, is_exempt: bool) -> None:
+    """Exempt a restored or explicitly kept worktree until its HEAD moves."""
+    path = WorktreePaths(worktree.git_directory).restore_record
+    if is_exempt:
+        records.save_record(_EXEMPTION_FORMAT, path, _Exemption(worktree.head))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def is_exempt_from_automatic_cleanup(worktree: Worktree) -> bool:
+    path = WorktreePaths(worktree.git_directory).restore_record
+    return records.load_record(_EXEMPTION_FORMAT, path) == _Exemption(worktree.head)

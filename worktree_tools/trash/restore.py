@@ -22,8 +22,7 @@ from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.snapshots.store import migrate_stores
 from worktree_tools.storage.journal import EventKind, record_event
 from worktree_tools.storage.paths import RESTORE_DIRECTORY_NAME, Lock, WorktreePaths
-from worktree_tools.trash.entry import TrashEntry, find_entry
-from worktree_tools.trash.exemption import set_automatic_cleanup_exemption
+from worktree_tools.trash.entry import TrashEntry, find_entry, set_automatic_cleanup_exemption
 from worktree_tools.trash.tracked_files import restore_pruned_files
 from worktree_tools.trash.transaction import move_from_trash, recover_entries
 

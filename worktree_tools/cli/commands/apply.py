@@ -4,7 +4,7 @@ from worktree_tools.cleanup.fork_points import get_worktree_fork_commit
 from worktree_tools.cli.output import CommandOutput, define_command
 from worktree_tools.cli.parameters import complete_worktree_names
 from worktree_tools.cli.views.changes import serialize_file_changes
-from worktree_tools.provision.transfer import apply_worktree_changes
+from worktree_tools.parallel.transfer import apply_worktree_changes
 from worktree_tools.repository import read_repository_snapshot
 
 

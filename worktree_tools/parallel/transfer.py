@@ -1,4 +1,4 @@
-"""Transfer a worktree's changes to another worktree, for `wtt apply` and `wtt new --carry`."""
+"""Transfer a worktree's changes to another worktree, for `wtt apply`."""
 
 import os
 import shutil
@@ -16,22 +16,20 @@ from worktree_tools.fs import (
 )
 from worktree_tools.git.checkout import find_untracked_conflicts
 from worktree_tools.git.diff import GITLINK_MODE, TreeDiffEntry, diff_trees
-from worktree_tools.git.index import copy_staged_changes, list_hidden_edits, list_index_entries
+from worktree_tools.git.index import list_hidden_edits, list_index_entries
+from worktree_tools.git.index_state import export_index_paths
 from worktree_tools.git.merge import create_commit, merge_commits
 from worktree_tools.git.refs import find_merge_base
-from worktree_tools.git.snapshots import export_tree_paths
-from worktree_tools.git.status import read_status
 from worktree_tools.git.worktrees import Worktree, get_operation_in_progress
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.provision.changes import (
     FileChange,
-    build_user_file_filter,
     describe_changes,
     write_current_tree,
 )
 from worktree_tools.repository import RepositorySnapshot
+from worktree_tools.snapshots.capture import record_command
 from worktree_tools.storage.paths import APPLY_DIRECTORY_PREFIX, Lock
-lazy from worktree_tools.snapshots.capture import record_command
 
 _MAX_LISTED_PATH_COUNT = 20
 
@@ -70,23 +68,6 @@ def apply_worktree_changes(
     return describe_changes(changes)
 
 
-def carry_changes(origin: Worktree, destination: Worktree) -> None:
-    """Copy staged, unstaged and untracked changes to a new worktree at the same commit."""
-    is_user_file = build_user_file_filter(origin)
-    status = read_status(origin.git, untracked="all")
-    paths = sorted({path for code, path in status if code != "??" or is_user_file(path)})
-    for path in paths:
-        if _is_file_or_symlink(destination.path, path):
-            (destination.path / path).unlink()
-            remove_empty_parents(destination.path, path)
-    for path in paths:
-        if _is_file_or_symlink(origin.path, path):
-            (destination.path / path).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(origin.path / path, destination.path / path, follow_symlinks=False)
-    if origin.head:
-        copy_staged_changes(origin.git, destination.git, origin.head)
-
-
 def _require_applicable(
     origin: Worktree, destination: Worktree, changes: Sequence[TreeDiffEntry]
 ) -> None:
@@ -118,10 +99,12 @@ def _write_changes(worktree: Worktree, tree: str, changes: Sequence[TreeDiffEntr
     with ExitStack() as rollback:
         rollback.callback(_remove_unless_has_backups, staging_directory)
         (create_ignored_directory(staging_directory) / "old").mkdir()
-        export_tree_paths(worktree.git, tree, written_paths, staging_directory / "new")
+        with worktree.git.temporary_index() as git:
+            git.run("read-tree", tree)
+            export_index_paths(git, written_paths, staging_directory / "new")
         for index, change in enumerate(changes):
             path, backup_path = root / change.path, staging_directory / "old" / str(index)
-            if os.path.lexists(path) and not _has_symlink_parent(path):
+            if os.path.lexists(path) and path.parent.resolve() == path.parent:
                 path.rename(backup_path)
                 rollback.callback(backup_path.rename, path)
         for relative_path in written_paths:
@@ -143,15 +126,6 @@ def _remove_unless_has_backups(staging_directory: Path) -> None:
     """Keep the directory if it has a user's file that the rollback could not restore."""
     if not list_directory(staging_directory / "old"):
         shutil.rmtree(staging_directory)
-
-
-def _has_symlink_parent(path: Path) -> bool:
-    return os.path.realpath(path.parent) != str(path.parent)
-
-
-def _is_file_or_symlink(root: Path, relative_path: str) -> bool:
-    path = root / relative_path
-    return (path.is_symlink() or path.is_file()) and not _has_symlink_parent(path)
 
 
 def _build_refusal(code: ErrorCode, reason: str, paths: Iterable[str], remedy: str) -> WttError:
