@@ -163,7 +163,7 @@ class TestUntrustedCommits:
 
     def assert_no_secret_and_no_command(self, worktree):
         assert (worktree / "theirs").exists()
-        assert (worktree / "node_modules/a/index.js").exists()
+        assert not (worktree / "node_modules").exists()  # Its caches may contain secrets.
         assert not (worktree / ".env").exists()
         assert not (worktree / "ran").exists()
 
