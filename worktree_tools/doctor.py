@@ -12,6 +12,7 @@ from worktree_tools.agents.settings import (
     list_agent_hook_notes,
     list_installed_agents,
 )
+from worktree_tools.databases.retention import CopyState, list_databases
 from worktree_tools.errors import WttError
 from worktree_tools.filetree.scan import measure_tree
 from worktree_tools.formatting import format_size
@@ -24,7 +25,6 @@ from worktree_tools.merge.gate import has_merge_checks
 from worktree_tools.process.caller import format_approval_remedy
 from worktree_tools.process.spawning import format_wtt_command, quote_shell_word
 from worktree_tools.proposals.config_file import can_clone_into_worktrees, list_linkable_projects
-from worktree_tools.provision.database_retention import CopyState, list_databases
 from worktree_tools.provision.files.copy_plan import describe_uncopied_paths
 from worktree_tools.provision.prebuilt.spare_policy import measure_spares
 from worktree_tools.provision.readiness import find_readiness_problems

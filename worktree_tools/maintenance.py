@@ -9,9 +9,9 @@ from worktree_tools.provision.worker_control import (
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.logs import BACKGROUND_WORK_SOURCE, clear_failures, log_failure
 from worktree_tools.storage.paths import Lock
+lazy from worktree_tools.databases.retention import expire_databases
 lazy from worktree_tools.filetree.pool import ProgressCallback
 lazy from worktree_tools.provision.check_setup import delete_discarded_installs
-lazy from worktree_tools.provision.database_retention import expire_databases
 lazy from worktree_tools.provision.files.copy_plan import build_source_plan
 lazy from worktree_tools.provision.prebuilt.spare_refill import refill_spare_pools
 lazy from worktree_tools.snapshots.store import expire_checkpoints

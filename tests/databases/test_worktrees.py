@@ -16,7 +16,7 @@ from dotenv import dotenv_values
 
 from tests.databases.servers import PASSWORD, find_free_port
 from tests.support import BIN_DIRECTORY, require_program, wait_until
-from worktree_tools.provision.database_retention import expire_databases, list_databases
+from worktree_tools.databases.retention import expire_databases, list_databases
 from worktree_tools.repository import read_repository_snapshot
 
 REMOTE_URL = "postgresql://app@db.example.invalid/shop"

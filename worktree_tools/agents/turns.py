@@ -24,10 +24,10 @@ lazy from worktree_tools.agents.worktree_release import (
     remove_unchanged_worktrees,
 )
 lazy from worktree_tools.config.settings import Workflow
+lazy from worktree_tools.databases.isolation import list_exported_names
 lazy from worktree_tools.lifecycle import run_post_setup_steps
 lazy from worktree_tools.process.spawning import format_wtt_command
 lazy from worktree_tools.provision.allocation import get_allocation
-lazy from worktree_tools.provision.databases import list_exported_names
 lazy from worktree_tools.provision.findings import FindingCode
 lazy from worktree_tools.provision.metadata import load_setup_record
 lazy from worktree_tools.provision.readiness import find_readiness_problems

@@ -21,6 +21,7 @@ from worktree_tools.cleanup.policy import (
     RemovedWorktree,
     SkippedWorktree,
 )
+from worktree_tools.databases.retention import describe_kept_databases
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.formatting import format_truncated_list
 from worktree_tools.fs import acquire_lock, stat_if_exists
@@ -32,7 +33,6 @@ from worktree_tools.git.runner import Git
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter
 from worktree_tools.provision.commit_trust import is_trusted_worktree
-from worktree_tools.provision.database_retention import describe_kept_databases
 from worktree_tools.provision.worker_control import request_worker_run
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.journal import EventKind, record_event

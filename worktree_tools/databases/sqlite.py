@@ -8,8 +8,7 @@ from contextlib import closing
 from pathlib import Path
 lazy import sqlite3
 
-from worktree_tools.filetree.sqlite_files import SIDECAR_SUFFIXES as SIDECAR_SUFFIXES
-from worktree_tools.filetree.sqlite_files import is_sqlite_file as is_sqlite_file
+from worktree_tools.filetree.sqlite_files import SIDECAR_SUFFIXES
 from worktree_tools.fs import path_exists
 
 _LOCK_TIMEOUT_SECONDS = 30

@@ -17,6 +17,7 @@ from worktree_tools.progress import ProgressReporter
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import PROJECT_CONFIG_NAME
 lazy from worktree_tools.cleanup.fork_points import get_fork_point
+lazy from worktree_tools.databases.isolation import has_development_database
 lazy from worktree_tools.git.snapshots import write_work_tree_snapshot
 lazy from worktree_tools.merge.candidates import merge_with_target_drivers
 lazy from worktree_tools.merge.check_history import (
@@ -30,7 +31,6 @@ lazy from worktree_tools.merge.check_run import (
     run_hermetic_checks,
 )
 lazy from worktree_tools.merge.check_worktree import lock_check_worktree
-lazy from worktree_tools.provision.databases import has_development_database
 lazy from worktree_tools.provision.readiness import find_readiness_problems
 lazy from worktree_tools.provision.setup import set_up_worktree
 

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from worktree_tools.config.settings import DependencyMethod
 from worktree_tools.databases.copies import load_copies
+from worktree_tools.databases.retention import drop_check_databases
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.formatting import format_truncated_list
 from worktree_tools.git.worktrees import Worktree
@@ -29,9 +30,8 @@ from worktree_tools.process.shell import (
 )
 from worktree_tools.progress import ProgressReporter
 from worktree_tools.provision.check_setup import list_undeclared_packages, set_up_check_worktree
-from worktree_tools.provision.database_retention import drop_check_databases
-from worktree_tools.provision.databases import explain_check_databases
 from worktree_tools.provision.environment import build_command_environment
+from worktree_tools.provision.files.env_setup import explain_check_databases
 from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.logs import create_log_file

@@ -10,12 +10,12 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from worktree_tools.config.settings import Check
+from worktree_tools.databases.isolation import restore_source_names
 from worktree_tools.ecosystems.environment import PATH_LIST_VARIABLES
 from worktree_tools.git.diff import diff_trees
 from worktree_tools.git.runner import Git
 from worktree_tools.hashing import hash_values
 from worktree_tools.merge.results import CHECK_FAILURE_CODEC, CheckFailure
-from worktree_tools.provision.databases import restore_source_names
 from worktree_tools.provision.environment import build_caller_environment
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.cache import ResultCache

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from worktree_tools.config.env_file import parse_env_values
+from worktree_tools.databases.isolation import has_isolated_database
 from worktree_tools.ecosystems.base import Project
 from worktree_tools.ecosystems.parsing import Table, call_or_default, parse_json, read_bytes
 from worktree_tools.ecosystems.registry import detect_projects
@@ -13,9 +15,7 @@ from worktree_tools.git.index import start_ignored_listing, start_tracked_listin
 from worktree_tools.proposals.base import Directory, Proposal, Purpose
 from worktree_tools.proposals.node import propose_node_commands
 from worktree_tools.proposals.python import propose_python_commands
-from worktree_tools.provision.databases import has_isolated_database
 from worktree_tools.provision.files.copy_plan import is_development_env_file
-from worktree_tools.provision.files.env_file import parse_env_values
 from worktree_tools.repository import RepositorySnapshot
 
 _LOOPBACK_ORIGIN = r"(?:(?:https?|wss?)://)?(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\]):"

@@ -12,6 +12,7 @@ from worktree_tools.process.spawning import get_child_environment
 from worktree_tools.provision.allocation import BASE_PORTS, get_allocation
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import TOOL_CACHE_DIRECTORY_NAME
+lazy from worktree_tools.databases.isolation import get_database_variables
 lazy from worktree_tools.ecosystems.environment import isolate_environment
 lazy from worktree_tools.ecosystems.relocation.directories import (
     is_dependency_name,
@@ -19,7 +20,6 @@ lazy from worktree_tools.ecosystems.relocation.directories import (
 )
 lazy from worktree_tools.git.index import list_index_entries
 lazy from worktree_tools.process.inspection import get_process_environment, iterate_ancestor_pids
-lazy from worktree_tools.provision.databases import get_database_variables
 
 _DROPPED_PREFIXES = (
     *("GIT_CONFIG_COUNT", "GIT_CONFIG_KEY_", "GIT_CONFIG_PARAMETERS", "GIT_CONFIG_VALUE_"),

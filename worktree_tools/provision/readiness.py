@@ -5,13 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from worktree_tools.config import env_file
 from worktree_tools.filetree.signature import read_file_signature
 from worktree_tools.fs import read_bytes_if_exists
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.hashing import hash_values
 from worktree_tools.process.caller import format_approval_remedy
 from worktree_tools.process.spawning import format_wtt_command, quote_shell_word
-from worktree_tools.provision.files import env_file
 from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.provision.metadata import FINDING_CODEC, SetupRecord, load_setup_record
 from worktree_tools.relative_paths import is_env_file

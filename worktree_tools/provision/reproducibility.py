@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from worktree_tools.config.env_file import ENV_FILE_NAME, set_env_values
 from worktree_tools.ecosystems.relocation import directories
 from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.filetree.manifest import Manifest, Side, load_manifest
@@ -25,7 +26,6 @@ from worktree_tools.fs import (
     stat_if_exists,
 )
 from worktree_tools.git.worktrees import Worktree
-from worktree_tools.provision.files.env_file import ENV_FILE_NAME, set_env_values
 from worktree_tools.provision.metadata import (
     ProvisionMethod,
     SetupRecord,

@@ -44,7 +44,7 @@ from worktree_tools.trash.entry import (
     mark_entry_deleted,
     save_entry,
 )
-lazy from worktree_tools.provision.database_retention import release_databases
+lazy from worktree_tools.databases.retention import release_databases
 lazy from worktree_tools.provision.prebuilt.spares import recycle_directory
 
 _RECORD_NAMES = (TRASH_ENTRY_NAME, TRASH_DELETED_ENTRY_NAME)

@@ -7,6 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from worktree_tools.config.env_file import (
+    ENV_FILE_NAME,
+    SourceReferences,
+    append_missing_assignments,
+    read_env_file,
+)
 from worktree_tools.ecosystems.relocation.directories import (
     is_dependency_name,
     is_dependency_path,
@@ -27,12 +33,6 @@ from worktree_tools.fs import (
 )
 from worktree_tools.provision.context import SetupContext
 from worktree_tools.provision.files.copy_plan import CopyPlanEntry
-from worktree_tools.provision.files.env_file import (
-    ENV_FILE_NAME,
-    SourceReferences,
-    append_missing_assignments,
-    read_env_file,
-)
 from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.provision.metadata import ProvisionedPath, ProvisionMethod, compute_file_digest
 from worktree_tools.provision.prebuilt.spares import stage_directory_copy

@@ -5,7 +5,19 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from worktree_tools.config import env_file
+from worktree_tools.config.env_file import ENV_FILE_NAME
 from worktree_tools.databases.detection import DatabaseReference, Engine
+from worktree_tools.databases.isolation import (
+    SQLITE_SUFFIXES,
+    Assignment,
+    DatabaseOwner,
+    EnvFiles,
+    Isolation,
+    is_active_env_file,
+    load_owner,
+    save_owner,
+)
 from worktree_tools.databases.sqlite import copy_sqlite_file
 from worktree_tools.ecosystems.relocation.directories import is_dependency_name, is_dependency_path
 from worktree_tools.errors import convert_exception
@@ -14,12 +26,9 @@ from worktree_tools.filetree.sqlite_files import SIDECAR_SUFFIXES, find_sqlite_f
 from worktree_tools.formatting import format_size, format_truncated_list
 from worktree_tools.fs import create_ignored_directory, is_file, write_atomically
 from worktree_tools.git.index import select_ignored_paths
-from worktree_tools.provision import databases
+from worktree_tools.provision.allocation import BASE_PORTS, get_allocation
 from worktree_tools.provision.context import SetupContext
-from worktree_tools.provision.databases import Assignment, DatabaseOwner, Isolation
 from worktree_tools.provision.environment import expand_env_templates
-from worktree_tools.provision.files import env_file
-from worktree_tools.provision.files.env_file import ENV_FILE_NAME
 from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.provision.metadata import ProvisionedPath, ProvisionMethod
 from worktree_tools.relative_paths import is_env_file, list_parent_paths
@@ -63,7 +72,7 @@ def isolate_recreated_env_files(context: SetupContext) -> list[Finding]:
     if not names:
         return []
     paths = filter(is_env_file, [*context.tracked_paths.paths, *context.source_ignored_paths])
-    originals = databases.EnvFiles(snapshot.source_directory, paths, os.environ).references
+    originals = EnvFiles(snapshot.source_directory, paths, os.environ).references
     if names.isdisjoint(reference.name for reference in originals):
         return []
     return _isolate_databases(context, owner, values)
@@ -79,7 +88,7 @@ def _isolate_databases(
     unwritten_names = _list_unwritten_names(isolation, owner, values)
     owner = owner._replace(exported_names=sorted({*unwritten_names, *(e.key for e in exports)}))
     # The names change before any copy is made, so that a kill leaves no path to an original.
-    databases.save_owner(worktree, owner)
+    save_owner(worktree, owner)
     for path in written_files:
         _write_database_names(context, isolation, path)
     # Of a tracked file, only an exported value is isolated, and so needs a copy.
@@ -99,6 +108,12 @@ def _isolate_databases(
         *_copy_server_databases(context, isolation, owner, assignments),
         *_copy_sqlite_files(context, isolation, assignments),
     ]
+
+
+def explain_check_databases(findings: Iterable[Finding]) -> str:
+    """Return why a check lacked a database, for the message about its failure."""
+    codes = (FindingCode.SHARED_DATABASE, FindingCode.DATABASE_NOT_COPIED)
+    return "\n".join(finding.message for finding in findings if finding.code in codes)
 
 
 def report_absent_env_paths(context: SetupContext) -> None:
@@ -146,7 +161,7 @@ def _find_env_files(context: SetupContext, *, needs_root_file: bool) -> Database
         (entry.path for entry in provisioned_paths),
         _iterate_nested_files(context, copied_paths),
     )
-    paths = set(filter(databases.is_active_env_file, context.tracked_paths.paths))
+    paths = set(filter(is_active_env_file, context.tracked_paths.paths))
     paths.update(p for p in candidates if is_env_file(p) and p not in context.tracked_paths)
     paths = {path for path in paths if os.path.lexists(checkout / path)}
     paths.update([ENV_FILE_NAME] if needs_root_file else [])
@@ -162,8 +177,13 @@ def _find_env_files(context: SetupContext, *, needs_root_file: bool) -> Database
     copied = {p for p in private_paths if copied_paths & {p, *list_parent_paths(p)}}
     ignored = copied | select_ignored_paths(context.worktree.git, private_paths - copied)
     written = {path for path in paths if targets[path] in ignored}
-    owner = databases.get_owner(context.snapshot, context.worktree)
-    return owner._replace(written_files=sorted(written), unwritten_files=sorted(paths - written))
+    port, slug = get_allocation(context.snapshot, context.worktree)
+    owner = load_owner(context.worktree.git_directory) or DatabaseOwner(os.urandom(16).hex(), slug)
+    return owner._replace(
+        ports=range(port, port + BASE_PORTS.step),
+        written_files=sorted(written),
+        unwritten_files=sorted(paths - written),
+    )
 
 
 def _resolve_links(context: SetupContext, path: str) -> str:
@@ -384,11 +404,11 @@ def _build_copy_failure(
 
 def _list_ignored_sqlite_files(source: Path, ignored_paths: Sequence[str]) -> Iterator[str]:
     for path in ignored_paths:
-        if path.endswith(databases.SQLITE_SUFFIXES) and not is_cache_path(path):
+        if path.endswith(SQLITE_SUFFIXES) and not is_cache_path(path):
             yield path
         elif path.endswith("/") and _is_data_directory(source, path.removesuffix("/")):
             for file in (source / path).glob("*.sqlite*"):
-                if file.name.endswith(databases.SQLITE_SUFFIXES):
+                if file.name.endswith(SQLITE_SUFFIXES):
                     yield path + file.name
 
 

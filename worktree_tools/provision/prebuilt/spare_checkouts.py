@@ -15,7 +15,6 @@ from worktree_tools.git.diff import TreeDiffEntry, diff_trees
 from worktree_tools.git.runner import Git, GitError
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.provision.files.copy_plan import INCLUDE_FILE_NAME
-from worktree_tools.provision.files.env_file import is_env_file
 from worktree_tools.provision.prebuilt.spare_policy import are_spares_enabled, log_pool_demand
 from worktree_tools.provision.prebuilt.spare_pool import (
     CHECKOUT_POOL_KEY,
@@ -25,6 +24,7 @@ from worktree_tools.provision.prebuilt.spare_pool import (
     get_spare_pool,
     save_slot_summary,
 )
+from worktree_tools.relative_paths import is_env_file
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.records import (
     BOOLEAN,

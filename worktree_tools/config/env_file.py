@@ -10,7 +10,6 @@ from typing import NamedTuple
 lazy from dotenv.parser import Binding, parse_stream
 
 from worktree_tools.fs import MAX_USER_FILE_BYTES, read_bytes_if_exists, write_atomically
-from worktree_tools.relative_paths import is_env_file as is_env_file
 
 ENV_FILE_NAME = ".env"
 

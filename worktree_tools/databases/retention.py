@@ -21,7 +21,7 @@ from worktree_tools.formatting import format_size, format_truncated_list
 from worktree_tools.fs import is_locked
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.paths import Lock
-lazy from worktree_tools.provision.databases import EnvFiles, load_owner
+lazy from worktree_tools.databases.isolation import EnvFiles, load_owner
 
 _RETENTION_DAYS = 7
 _RETENTION_SECONDS = _RETENTION_DAYS * 86400

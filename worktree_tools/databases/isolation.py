@@ -1,4 +1,4 @@
-"""Which databases a worktree uses, the variables that name them, and how long copies are kept.
+"""Which databases a worktree uses, and the values of the variables that name them.
 
 The name of a copy is a function of the original's name and of the worktree's `DatabaseOwner`. A
 variable can therefore be changed without asking a server, and never falls back to the original.
@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from worktree_tools.config import env_file
 from worktree_tools.databases.detection import (
     DatabaseReference,
     Engine,
@@ -19,20 +20,14 @@ from worktree_tools.databases.detection import (
 from worktree_tools.fs import list_directory
 from worktree_tools.git.index import start_ignored_listing, start_tracked_listing
 from worktree_tools.git.worktrees import Worktree
-from worktree_tools.hashing import hash_values
-from worktree_tools.provision.allocation import BASE_PORTS, get_allocation
-from worktree_tools.provision.files import env_file
-from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.relative_paths import is_env_file, list_enclosing_directories
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage import records
 from worktree_tools.storage.paths import SQLITE_DIRECTORY_NAME, WorktreePaths
 lazy from worktree_tools.databases import copies
 
-RETENTION_DAYS = 7
 SQLITE_SUFFIXES = (".sqlite3", ".sqlite")
 
-_RETENTION_SECONDS = RETENTION_DAYS * 86400
 # No program loads a tracked env file with one of these words in its path during development.
 _INACTIVE_WORD_PATTERN = (
     r"(?i)(?<![a-z])(?:examples?|samples?|templates?|tpl|dist|schema|fixtures?|testdata"
@@ -45,8 +40,9 @@ _OVERRIDE_ORDER = (".env", ".env.development", ".env.local", ".env.development.l
 class DatabaseOwner(NamedTuple):
     """A worktree's identity. It is in the git directory, so it moves to the trash too."""
 
-    id: str
-    slug: str
+    id: str = ""
+    slug: str = ""
+    ports: Sequence[int] = ()
     written_files: Sequence[str] = ()  # The env files in which setup changes values.
     unwritten_files: Sequence[str] = ()  # Tracked or shared. Their values are exported instead.
     exported_names: Sequence[str] = ()
@@ -58,6 +54,7 @@ _OWNER_FORMAT = records.RecordFormat(
         DatabaseOwner,
         id=("id", records.STRING),
         slug=("slug", records.STRING),
+        ports=("ports", records.define_sequence(records.INTEGER)),
         written_files=("written", _STRINGS),
         unwritten_files=("unwritten", _STRINGS),
         exported_names=("exported", _STRINGS),
@@ -161,16 +158,9 @@ class Isolation:
         if reference.variable in (*values, *self._snapshot.config.shared_databases):
             return True
         # As with `POSTGRES_DB = "app_{slug}"`, or a server of its own on `{port+1}`.
-        if not values:
-            return False
-        first_port, port = (
-            get_allocation(self._snapshot, self._worktree).port,
-            reference.server.port,
-        )
-        return 0 <= port - first_port < BASE_PORTS.step or any(
-            other.name == reference.name
-            for other in self.files.references
-            if other.variable in values
+        names = (other.name for other in self.files.references if other.variable in values)
+        return reference.name in names or (
+            bool(values) and reference.server.port in self._owner.ports
         )
 
     def get_name(self, assignment: Assignment, reference: DatabaseReference) -> str:
@@ -234,20 +224,6 @@ def save_owner(worktree: Worktree, owner: DatabaseOwner) -> None:
     records.save_record(_OWNER_FORMAT, WorktreePaths(worktree.git_directory).database_owner, owner)
 
 
-def get_owner(snapshot: RepositorySnapshot, worktree: Worktree) -> DatabaseOwner:
-    """Return the stored owner, or else the identity that setup will store."""
-    if worktree == snapshot.source or worktree.is_main:
-        return DatabaseOwner("", "")
-    if owner := load_owner(worktree.git_directory):
-        return owner
-    # Git writes this file once. Its time distinguishes worktrees that reuse a name.
-    creation_time = (worktree.git_directory / "commondir").stat().st_mtime_ns
-    owner_id = hash_values(str(worktree.git_directory), creation_time)
-    # Without a setup, as for an untrusted commit, the exported names are those of no database.
-    paths = list(filter(is_active_env_file, list_directory(worktree.path)))
-    return DatabaseOwner(owner_id, get_allocation(snapshot, worktree).slug, unwritten_files=paths)
-
-
 def get_database_variables(
     snapshot: RepositorySnapshot,
     worktree: Worktree,
@@ -255,7 +231,10 @@ def get_database_variables(
     configured_values: Mapping[str, str],
 ) -> dict[str, str]:
     """Return what a command in `worktree` needs exported. The values may contain passwords."""
-    owner = get_owner(snapshot, worktree)
+    owner = DatabaseOwner() if worktree == snapshot.source else load_owner(worktree.git_directory)
+    if owner is None:  # Without a setup, as for an untrusted commit, the names are of no database.
+        paths = list(filter(is_active_env_file, list_directory(worktree.path)))
+        owner = DatabaseOwner(unwritten_files=paths)
     if not owner.unwritten_files and not find_references(environment):
         return {}
     isolation = Isolation(snapshot, worktree, owner, environment, configured_values)
@@ -266,11 +245,9 @@ def restore_source_names(
     snapshot: RepositorySnapshot, environment: Mapping[str, str]
 ) -> dict[str, str]:
     """Return `environment` with the original of each database in place of a worktree's copy."""
-    source = snapshot.source
-    return {
-        **environment,
-        **(get_database_variables(snapshot, source, environment, {}) if source else {}),
-    }
+    if not snapshot.source:
+        return dict(environment)
+    return {**environment, **get_database_variables(snapshot, snapshot.source, environment, {})}
 
 
 def list_exported_names(worktree: Worktree) -> list[str]:
@@ -316,12 +293,6 @@ def has_isolated_database(
         and item.variable not in excluded_names
         for item in references
     )
-
-
-def explain_check_databases(findings: Iterable[Finding]) -> str:
-    """Return why a check lacked a database, for the message about its failure."""
-    codes = (FindingCode.SHARED_DATABASE, FindingCode.DATABASE_NOT_COPIED)
-    return "\n".join(finding.message for finding in findings if finding.code in codes)
 
 
 def _rank_file(path: str) -> tuple[int, int, str]:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from worktree_tools.provision.files.env_file import SourceReferences, set_env_values
+from worktree_tools.config.env_file import SourceReferences, set_env_values
 
 
 @pytest.mark.parametrize(
