@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -84,11 +85,39 @@ def test_path_dependency_resolves_inside_task(parent):
     web.write_files({"package.json": json.dumps({"dependencies": {"api": "file:../api"}})})
     web.run("npm", "install", "--offline", "--no-audit")
     web.commit()
+    web.create_worktree("single")  # The manager's answer for a copy is remembered.
     result = parent.run_json("new", "fix", *REPOSITORY_ARGS)
     assert result["ready"]
     task = Checkout(result["path"])
     task.write_files({"api/index.js": "console.log(2)"})
     assert Checkout(task / "web").run("node", "-e", "require('api')").stdout == "2\n"
+
+
+def test_editable_python_dependency_resolves_inside_task(parent):
+    require_program("uv")
+    api, web = Checkout(parent / "api"), Checkout(parent / "web")
+    backend = '[build-system]\nrequires = ["uv_build"]\nbuild-backend = "uv_build"\n'
+    api.commit(
+        {
+            "pyproject.toml": f'[project]\nname = "api"\nversion = "1"\n{backend}',
+            "src/api/__init__.py": "print(1)",
+        }
+    )
+    sources = '[tool.uv.sources]\napi = { path = "../api", editable = true }\n'
+    web.write_files(
+        {
+            "pyproject.toml": '[project]\nname = "web"\nversion = "1"\n'
+            f'dependencies = ["api"]\n{sources}'
+        }
+    )
+    web.run("uv", "sync", "--offline", "--python", sys.executable)
+    web.commit()
+    web.create_worktree("single")  # The manager's answer for a copy is remembered.
+    result = parent.run_json("new", "fix", *REPOSITORY_ARGS)
+    assert result["ready"], result
+    task = Checkout(result["path"])
+    task.write_files({"api/src/api/__init__.py": "print(2)"})
+    assert task.run(task / "web/.venv/bin/python", "-c", "import api").stdout == "2\n"
 
 
 def test_remove_takes_all_members_or_none(parent):
@@ -117,6 +146,8 @@ def test_task_directory_has_hooks_and_goes_with_last_member(parent):
     assert task.path.exists()
     parent.run_wtt("remove", "fix", *REPOSITORY_ARGS)
     assert not task.path.exists()
+    Checkout(parent / "web").run_wtt("restore", "fix")
+    assert (task / ".claude/settings.local.json").exists()
 
 
 @pytest.mark.parametrize("changed_names", [("api", "web"), ("web",)])

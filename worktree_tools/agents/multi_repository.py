@@ -1,34 +1,38 @@
 """One task in several repositories: a task directory with a worktree of each."""
 
-import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 lazy import multiprocessing
-lazy from concurrent.futures import ProcessPoolExecutor
+lazy from multiprocessing.connection import Connection
 
-from worktree_tools.errors import ErrorCode, WttError
-from worktree_tools.git.gitfile import find_common_directory
+from worktree_tools.errors import ErrorCode, WttError, convert_exception
+from worktree_tools.fs import write_atomically
+from worktree_tools.git.gitfile import find_common_directory, read_gitfile
 from worktree_tools.git.refs import delete_ref
+from worktree_tools.lifecycle import add_requested_worktree, run_post_setup_steps
 from worktree_tools.progress import ProgressReporter
+from worktree_tools.provision.create import WorktreeRequest, prepare_worktree_path
+from worktree_tools.provision.setup import SetupResult, set_up_worktree
 from worktree_tools.repository import RepositorySnapshot, read_repository_snapshot
 from worktree_tools.storage.task_directory import (
     TASK_DIRECTORY_MARKER,
     remove_empty_task_directory,
 )
 lazy from worktree_tools.agents.settings import update_task_directory_hooks
+lazy from worktree_tools.agents.worktree_release import combine_reports
 lazy from worktree_tools.cleanup.policy import RemovalOptions, RemovalReport
 lazy from worktree_tools.cleanup.removal import find_removal_refusal, remove_worktrees
 lazy from worktree_tools.git.config import remove_branch_config
 lazy from worktree_tools.git.prepared_checkout import remove_incomplete_worktree
 lazy from worktree_tools.git.worktrees import Worktree
 lazy from worktree_tools.git_hooks.repair import repair_hooks
-lazy from worktree_tools.lifecycle import add_requested_worktree, run_post_setup_steps
 lazy from worktree_tools.provision.branch_selection import select_unused_branch
-lazy from worktree_tools.provision.create import WorktreeRequest, prepare_worktree_path
 lazy from worktree_tools.provision.files.links import list_external_dependencies
-lazy from worktree_tools.provision.setup import SetupResult, set_up_worktree
+
+# In a member's git directory, which the trash keeps after the task directory is gone.
+_MEMBER_MARKER = "wtt/task-member"
 
 
 class TaskDirectory(NamedTuple):
@@ -76,27 +80,23 @@ def create_task_directory(
     initial_branches = [set(snapshot.branches) for snapshot in snapshots]
     directory = _create_marked_directory(snapshots[0], request.name)
     paths = [directory / _get_member_name(snapshot) for snapshot in snapshots]
-    jobs = [
-        functools.partial(_add_member, snapshot.source_directory, request._replace(path=path))
-        for snapshot, path in zip(snapshots, paths, strict=True)
-    ]
-    # Processes, because setup forks its copy workers, which is not safe among threads.
-    with ProcessPoolExecutor(len(paths), multiprocessing.get_context("fork")) as pool:
+    member_progress = _MemberReporter(progress)
 
-        def run_concurrently[T](functions: Sequence[Callable[[ProgressReporter], T]]) -> list[T]:
-            futures = [pool.submit(function, _MemberReporter(progress)) for function in functions]
-            return [future.result() for future in futures]
+    def add_member(index: int) -> bool:
+        return _add_member(snapshots[index], request._replace(path=paths[index]), member_progress)
 
-        try:
-            run_concurrently(jobs)
-        except BaseException:
-            pool.shutdown()
-            for snapshot, path, branches in zip(snapshots, paths, initial_branches, strict=True):
-                _roll_back_member(snapshot.reload(), path, branches)
-            remove_empty_task_directory(directory)
-            raise
-        # Every member exists by now, as a path dependency between them requires.
-        results = run_concurrently([functools.partial(_set_up_member, path) for path in paths])
+    def set_up_member(index: int) -> SetupResult:
+        return _set_up_member(paths[index], spare_checkout_flags[index], member_progress)
+
+    try:
+        spare_checkout_flags = _map_in_processes(add_member, len(paths))
+    except BaseException:
+        for snapshot, path, branches in zip(snapshots, paths, initial_branches, strict=True):
+            _roll_back_member(snapshot.reload(), path, branches)
+        remove_empty_task_directory(directory)
+        raise
+    # Every member exists by now, as a path dependency between them requires.
+    results = _map_in_processes(set_up_member, len(paths))
     sources = [snapshot.source_directory for snapshot in snapshots]
     for index, snapshot in enumerate(snapshots):
         # Its install may need what the setup of another member had not yet built.
@@ -105,9 +105,17 @@ def create_task_directory(
             for dependency in list_external_dependencies(snapshot)
             for source in sources
         ):
-            results[index] = _set_up_member(paths[index], progress)
+            results[index] = set_up_member(index)
     update_task_directory_hooks(directory)
     return TaskDirectory(directory, results)
+
+
+def restore_task_directory(worktree_path: Path) -> None:
+    """If the restored worktree was a member, make its parent a task directory again."""
+    git_directory = read_gitfile(worktree_path)
+    if git_directory and (git_directory / _MEMBER_MARKER).exists():
+        (worktree_path.parent / TASK_DIRECTORY_MARKER).touch()
+        update_task_directory_hooks(worktree_path.parent)
 
 
 def find_members(
@@ -142,17 +150,55 @@ def remove_members(
     )
 
 
-def combine_reports(reports: Sequence[RemovalReport]) -> RemovalReport:
-    return RemovalReport(
-        [removed for report in reports for removed in report.removed],
-        [skipped for report in reports for skipped in report.skipped],
-    )
+def _map_in_processes[T](function: Callable[[int], T], count: int) -> list[T]:
+    """Call `function` with each index below `count`. Raise the first error after all have ended.
+
+    Setup forks its copy workers, which is not safe among threads. The workers of a process pool
+    would never exit if this process were killed.
+    """
+
+    def send_result(sender: Connection, index: int) -> None:
+        with suppress(KeyboardInterrupt):
+            try:
+                sender.send(function(index))
+            except (WttError, OSError) as error:
+                sender.send(convert_exception(error))
+
+    children = []
+    try:
+        for index in range(count):
+            receiver, sender = multiprocessing.Pipe(duplex=False)
+            process = multiprocessing.get_context("fork").Process(
+                target=send_result, args=(sender, index)
+            )
+            with sender:
+                process.start()
+            children.append((process, receiver))
+        results = [receiver.recv() for _, receiver in children]
+    except EOFError:
+        message = "The process for one of the repositories ended without a result."
+        raise WttError(ErrorCode.SYSTEM, message, "Run the command again.") from None
+    finally:
+        for process, receiver in children:
+            receiver.close()
+            process.join()
+    if errors := [result for result in results if isinstance(result, WttError)]:
+        raise errors[0]
+    return results
 
 
-def _set_up_member(path: Path, progress: ProgressReporter) -> SetupResult:
+def _set_up_member(
+    path: Path, uses_spare_checkouts: bool, progress: ProgressReporter
+) -> SetupResult:
     snapshot = read_repository_snapshot(path)
     worktree = snapshot.current_worktree
-    result = set_up_worktree(snapshot, worktree, allow_untrusted=False, progress=progress)
+    result = set_up_worktree(
+        snapshot,
+        worktree,
+        allow_untrusted=False,
+        progress=progress,
+        uses_spare_checkouts=uses_spare_checkouts,
+    )
     run_post_setup_steps(snapshot, path)
     return result
 
@@ -202,12 +248,18 @@ def _create_marked_directory(snapshot: RepositorySnapshot, branch_name: str) -> 
             return directory
 
 
-def _add_member(source: Path, request: WorktreeRequest, progress: ProgressReporter) -> None:
-    try:
-        add_requested_worktree(read_repository_snapshot(source), request, progress)
+def _add_member(
+    snapshot: RepositorySnapshot, request: WorktreeRequest, progress: ProgressReporter
+) -> bool:
+    """Return whether the repository uses spare checkouts, which setup then replenishes."""
+    source = snapshot.source_directory
+    try:  # A database connection must not cross a fork, so the repository is opened again.
+        added = add_requested_worktree(read_repository_snapshot(source), request, progress)
     except WttError as error:
         message = f"In {source}: {error.message} No worktree was created in any repository."
         raise WttError(error.code, message, error.remedy) from None
+    write_atomically(added.worktree.git_directory / _MEMBER_MARKER, b"")
+    return added.uses_spare_checkouts
 
 
 def _roll_back_member(snapshot: RepositorySnapshot, path: Path, initial_branches: set[str]) -> None:

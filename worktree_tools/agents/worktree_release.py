@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from worktree_tools.agents.multi_repository import combine_reports
 from worktree_tools.agents.sessions import SessionScope
 from worktree_tools.cleanup.inventory import build_inventory
 from worktree_tools.cleanup.policy import (
@@ -205,6 +204,13 @@ def clean_up_members(
     is_owned |= len(members) > 1 and any(member.merged_head for member in members)
     reports = [_clean_up_member(member, progress, is_owned, is_blocked) for member in members]
     return combine_reports(reports)
+
+
+def combine_reports(reports: Sequence[RemovalReport]) -> RemovalReport:
+    return RemovalReport(
+        [removed for report in reports for removed in report.removed],
+        [skipped for report in reports for skipped in report.skipped],
+    )
 
 
 def _clean_up_member(

@@ -1,5 +1,6 @@
 import click
 
+from worktree_tools.agents.multi_repository import restore_task_directory
 from worktree_tools.cli.console import ConsoleReporter
 from worktree_tools.cli.output import CommandOutput, define_command
 from worktree_tools.cli.trash_completion import complete_trash_names
@@ -16,6 +17,7 @@ def restore_worktree(name: str | None) -> CommandOutput:
     NAME is a branch, a path or an id from `wtt trash`. Without it, the last removal is undone.
     """
     restored = restore_from_trash(read_repository_snapshot(), name, progress=ConsoleReporter())
+    restore_task_directory(restored.path)
     if restored.setup is None:
         return CommandOutput({"path": restored.path, "branch": restored.branch}, str(restored.path))
     report_setup_result(restored.setup)
