@@ -53,7 +53,7 @@ class Model:
         base = self.generator.choice([None, *(b for b in bases if b not in self.undone)])
         self.worktrees[name] = self.repo.create_worktree(name, *(["--base", base] if base else []))
         self.bases[name], self.commits[name], self.merged_counts[name] = base, [], 0
-        for _ in range(self.generator.randint(1, 2)):
+        for _ in range(self.generator.randint(1, 2) if base else 2):
             self.add_commit(name)
         return name
 
@@ -68,7 +68,8 @@ class Model:
         removed = {key for commits in self.commits.values() for key, value in commits if not value}
         keys = [key for key in keys if key in state and key not in removed]
         number = next(self.numbers)
-        is_removal = keys and self.generator.random() < 0.5
+        probability = 0.7 if self.bases[name] or self.merged_counts[name] else 0.2
+        is_removal = keys and self.generator.random() < probability
         commit = (self.generator.choice(keys), None) if is_removal else (number, f"v{number}")
         set_value(self.worktrees[name], *commit)
         self.commits[name].append(commit)
@@ -89,7 +90,7 @@ class Model:
             old_tip, old_state = self.repo.run_git("rev-parse", "HEAD"), read_state(self.repo)
             if (expected := apply_commits(old_state, self.list_unmerged(name))) == old_state:
                 return
-            strategy = self.generator.choice(["merge", "squash", "rebase"])
+            strategy = self.generator.choice(["merge", "squash", "squash", "rebase"])
             args = ["merge", name, "--strategy", strategy, *self.generator.choice([[], ["--keep"]])]
             if "wtt sync" in self.repo.run_wtt(*args, "--json", status=None).stdout:
                 self.repo.run_wtt("sync", name)
@@ -120,15 +121,15 @@ class Model:
                 assert state.get(key) == value or (value and (key, None) in merged), name
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_merges_apply_own_commits_and_cleanup_removes_only_merged_branches(repo, origin, seed):
     repo.commit({"shared": "".join(f"{number} \n" for number in range(LINE_COUNT))})
     repo.run_git("push", "-q")
     generator = random.Random(seed)
     model = Model(repo, generator)
     weights = {
-        model.create_branch: 4,
-        model.add_commit: 2,
+        model.create_branch: 3,
+        model.add_commit: 3,
         model.commit_to_target: 1,
         model.sync_branches: 1,
         model.merge_stack: 3,

@@ -149,3 +149,15 @@ def test_sync_does_not_merge_dropped_commit_back_into_pushed_branch(repo, origin
     assert result["reason"] == "conflict"
     worktree.run_shell(result["message"].partition("To resolve that: ")[2])
     assert list_subjects(repo, "main..task") == ["own"]
+
+
+def test_merge_commit_that_a_rebase_of_the_target_flattened_is_not_own(repo):
+    upstream = repo.add_worktree("upstream")
+    upstream.commit({"upstream": "1"})
+    repo.add_worktree("first").commit({"first": "2"})
+    repo.run_git("merge", "-q", "--no-ff", "first", env={"GIT_AUTHOR_DATE": "@86400 +0000"})
+    worktree = repo.create_worktree("task")
+    worktree.commit({"own": "3"}, "own")
+    repo.run_git("rebase", "-q", "upstream")
+    assert run_sync(worktree) == {"task": "rebase"}
+    assert list_subjects(repo, "main..task") == ["own"]

@@ -311,7 +311,12 @@ class _ForkPointFinder:
         files = read_changed_files(self._git, (*pair for pair in pairs))
         rewritten = {old.commit for old, new in pairs if files[old].keys() & files[new].keys()}
         new_trees = {new.tree for new in new_commits}
-        return rewritten | {old.commit for old in old_commits if old.tree in new_trees}
+        rewritten |= {old.commit for old in old_commits if old.tree in new_trees}
+        for commit in commits:  # A rebase replaces a merge commit by the commits that it merged.
+            parents = self._graph.parents[commit]
+            if len(parents) > 1 and set(commits).intersection(parents) <= rewritten:
+                rewritten.add(commit)
+        return rewritten
 
     def _detect_merges(
         self, tips: Mapping[str, str], starts: Mapping[str, ForkPoint]
@@ -348,7 +353,6 @@ class _ForkPointFinder:
                     own_commits=self._list_commits(tips[name], commit),
                     excluded_commit=commit,
                     merge_commit=prefix.merge_commit,
-                    disputed_commit=None,
                 )
         return fork_points
 
@@ -371,6 +375,8 @@ class _ForkPointFinder:
         is_remote = self._snapshot.config.workflow is Workflow.PULL_REQUEST
         if is_remote and not fork_point.excluded_commit and fork_point.commit != merge_base:
             fork_point = fork_point._replace(excluded_commit=fork_point.commit)
+        if fork_point.disputed_commit not in fork_point.own_commits:  # It was merged again.
+            fork_point = fork_point._replace(disputed_commit=None)
         behind_count = graph.count_exclusive_commits(base_tip, tip)
         return fork_point._replace(behind_count=behind_count, is_merged=_is_merged(fork_point))
 
