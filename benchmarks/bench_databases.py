@@ -6,7 +6,7 @@ from contextlib import closing
 from benchmarks.harness import GIT_WITHOUT_HOOKS, Comparison
 from tests.databases.servers import PostgresServer
 
-# Each row and its index entries take about 315 bytes.
+# Each row and its index entries take about 360 bytes.
 SCHEMA = """
 CREATE TABLE events_{number} (
     id serial PRIMARY KEY, account int NOT NULL, created timestamptz, token text UNIQUE, body text
@@ -29,7 +29,7 @@ class DurablePostgresServer(PostgresServer):
 def run_benchmark(context):
     with DurablePostgresServer().keep_running() as server:
         server.reset()
-        row_count = context.select_size(45_000, 100)
+        row_count = context.select_size(40_000, 100)
         for number in range(TABLE_COUNT):
             server.query("shop", SCHEMA.format(number=number, row_count=row_count))
         server.query("shop", "VACUUM ANALYZE")
@@ -68,12 +68,16 @@ def _measure_creation(context, server, repository):
 
 
 def _compare_without_database(context):
-    """Detection has nothing to parse in a project without an env file."""
-    with_file, without_file = (context.create_repository(name) for name in ("with", "without"))
-    (with_file / ".env").write_text("".join(f"KEY_{number}=value\n" for number in range(50)))
+    """Both projects have the same ignored file, but only one has it under an env file's name."""
+    repositories = []
+    for name in (".env", "settings.local.ini"):
+        repository = context.create_repository(f"with{name}")
+        (repository / ".git/info/exclude").write_text(name)
+        (repository / name).write_text("".join(f"KEY_{number}=value\n" for number in range(50)))
+        repositories.append(repository)
     times = context.measure_medians(
-        lambda: context.time_command(with_file, f"wtt new {next(_task_names)}"),
-        lambda: context.time_command(without_file, f"wtt new {next(_task_names)}"),
+        lambda: context.time_command(repositories[0], f"wtt new {next(_task_names)}"),
+        lambda: context.time_command(repositories[1], f"wtt new {next(_task_names)}"),
         repeat_count=context.quick_repeat_count,
     )
-    return Comparison("`wtt new`, a `.env` without a database", "No `.env`", *times, max_ratio=1.1)
+    return Comparison("`wtt new`, a `.env` with no database", "No env file", *times, max_ratio=1.1)
