@@ -80,16 +80,24 @@ def test_install_builds_spare_and_uninstall_removes_it(app):
     assert not (app / "../app-worktrees").exists()
 
 
-def test_directory_of_removed_worktree_is_recycled_without_its_changes(app):
+def test_directory_of_removed_worktree_is_recycled_without_its_changes(app, no_worker):
     worktree, _ = create_verified_worktree(app, "one")
-    app.run_wtt("setup", "--wait")
     inode = (worktree / "node_modules").stat().st_ino
     worktree.write_files({"node_modules/.cache/trace": "of one"})
     app.run_wtt("remove", "one")
     app.run_wtt("setup", "--wait")
-    assert len(list_spares(app)) == 2
+    assert len(list_spares(app)) == 1
     worktree, _ = create_verified_worktree(app, "two")
     assert (worktree / "node_modules").stat().st_ino == inode
+
+
+def test_full_pool_of_plain_copies_takes_no_recycled_directory(app, no_worker):
+    worktree = app.create_worktree("one")
+    app.run_wtt("setup", "--wait")
+    is_cloned = worktree.run_json("setup")["placed"][0]["method"] == "reflink"
+    app.run_wtt("remove", "one")
+    app.run_wtt("setup", "--wait")
+    assert len(list_spares(app)) == (2 if is_cloned else 1)
 
 
 def test_worker_recycles_nothing_after_uninstall(app, no_worker):

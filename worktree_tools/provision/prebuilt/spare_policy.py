@@ -14,6 +14,7 @@ from worktree_tools.provision.prebuilt.spare_pool import (
     SparePool,
     estimate_slot_disk_usage,
     list_spare_pools,
+    load_slot_summary,
 )
 from worktree_tools.repository import RepositorySnapshot
 
@@ -61,8 +62,10 @@ def get_target_spare_count(snapshot: RepositorySnapshot, pool: SparePool) -> int
 
 
 def get_max_slot_count(snapshot: RepositorySnapshot, pool: SparePool) -> int:
-    """Recycling is cheaper than building, so recycled spares may exceed the target count."""
-    return get_target_spare_count(snapshot, pool) + _EXTRA_RECYCLED_COUNT
+    """Recycling is cheaper than building, so clones, which take little space, may be surplus."""
+    summaries = map(load_slot_summary, pool.list_slots(*RETAINED_STATES))
+    has_clones = any(summary and summary.is_cloned for summary in summaries)
+    return get_target_spare_count(snapshot, pool) + (_EXTRA_RECYCLED_COUNT if has_clones else 0)
 
 
 def measure_spares(snapshot: RepositorySnapshot) -> int:
