@@ -15,12 +15,12 @@ def run_benchmark(context):
     yield _compare_repositories(context)
 
 
-def _measure_creations(context, repository, *commands):
+def _measure_creations(context, repository, *commands, preparation="sync"):
     """Return the median time of each command. `{name}` in it is a new name for every run."""
     names = (f"task{number}" for number in itertools.count())
 
     def time_creation(command):
-        context.run_command(repository, "sync")
+        context.run_command(repository, preparation)
         return context.time_command(repository, command.format(name=next(names)))
 
     return context.measure_medians(*(lambda c=command: time_creation(c) for command in commands))
@@ -72,7 +72,7 @@ def _compare_submodule(context):
 
 
 def _compare_repositories(context):
-    """Each repository has 200 tracked files and 2,000 files in `node_modules`."""
+    """Each repository has 200 tracked files and 2,000 files in `node_modules`, and a spare."""
     names = ("api", "web", "docs")
     for name in names:
         repository = context.create_repository(name)
@@ -80,10 +80,14 @@ def _compare_repositories(context):
             path = repository / f"node_modules/package{index // 20}/file{index}.js"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(f"module.exports = {index};\n" * 20)
-        context.run_command(repository, "wtt install; wtt setup --wait")
+        context.run_command(repository, "wtt install")
     options = " ".join(f"--repo {name}" for name in names)
     three, one = _measure_creations(
-        context, context.directory / "api", f"wtt new {{name}} {options}", "wtt new {name}"
+        context,
+        context.directory / "api",
+        f"wtt new {{name}} {options}",
+        "wtt new {name}",
+        preparation=f"for name in {' '.join(names)}; do cd ../$name; wtt setup --wait; done; sync",
     )
     return Comparison("`wtt new`, three repositories", "one repository", three, one, max_ratio=2)
 

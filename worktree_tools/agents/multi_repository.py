@@ -1,6 +1,7 @@
 """One task in several repositories: a task directory with a worktree of each."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -205,11 +206,13 @@ def _set_up_member(
 
 def _locate_repository(name: str) -> Path:
     """Resolve `name` from the current directory, one above it, or the main checkout's parent."""
-    path = Path(name).expanduser()
-    bases = [Path.cwd(), *Path.cwd().parents]
-    with suppress(WttError):
-        bases.append(read_repository_snapshot().source_directory.parent)
-    for candidate in (base / path for base in bases):
+
+    def iterate_bases() -> Iterator[Path]:
+        yield from (Path.cwd(), *Path.cwd().parents)
+        with suppress(WttError):
+            yield read_repository_snapshot().source_directory.parent
+
+    for candidate in (base / os.path.expanduser(name) for base in iterate_bases()):
         if name and (find_common_directory(candidate) or (candidate / "refs/heads").is_dir()):
             return candidate
     message = f"`--repo {name}` is not the top directory of a repository. Nothing was changed."
@@ -252,11 +255,10 @@ def _add_member(
     snapshot: RepositorySnapshot, request: WorktreeRequest, progress: ProgressReporter
 ) -> bool:
     """Return whether the repository uses spare checkouts, which setup then replenishes."""
-    source = snapshot.source_directory
-    try:  # A database connection must not cross a fork, so the repository is opened again.
-        added = add_requested_worktree(read_repository_snapshot(source), request, progress)
+    try:
+        added = add_requested_worktree(snapshot, request, progress)
     except WttError as error:
-        message = f"In {source}: {error.message} No worktree was created in any repository."
+        message = f"In {snapshot.source_directory}: {error.message} No worktree was created."
         raise WttError(error.code, message, error.remedy) from None
     write_atomically(added.worktree.git_directory / _MEMBER_MARKER, b"")
     return added.uses_spare_checkouts
