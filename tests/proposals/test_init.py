@@ -4,7 +4,7 @@ import tomllib
 
 import pytest
 
-from tests.support import run_on_terminal
+from tests.support import Checkout, run_on_terminal
 from worktree_tools.filetree.copy import can_clone_between
 
 FILE = ".worktree-tools.toml"
@@ -51,6 +51,15 @@ def build_workspace(root, **members):
     return files | build_package_json(workspaces=["libs/*"], **root)
 
 
+def test_init_proposes_to_fetch_only_submodules_that_are_not_populated(repo, tmp_path):
+    library = Checkout.init(tmp_path / "library")
+    repo.run_git("-c", "protocol.file.allow=always", "submodule", "add", "-q", library)
+    repo.commit({"Makefile": "test:\n"})
+    assert repo.run_json("init")["setup"] == []
+    repo.run_shell("git submodule deinit -q library; rm .worktree-tools.toml")
+    assert repo.run_json("init")["setup"] == ["git submodule update --init --recursive"]
+
+
 def test_init_builds_only_libraries_that_are_imported_from_their_output(repo):
     built = {"main": "./dist/index.js", "scripts": {"build": "tsc", "test": "vitest run"}}
     typed = {"exports": {".": {"types": "./dist/index.d.ts", "default": "./src/index.ts"}}}
@@ -62,10 +71,10 @@ def test_init_builds_only_libraries_that_are_imported_from_their_output(repo):
         server=built | {"dependencies": {"a": "*", "typed": "*"}},
     )
     workspace = "packages:\r\n  - 'libs/*' # all\r\ncatalog:\r\n  a: 1\r\n"
-    repo.commit(files | {"pnpm-lock.yaml": "", "pnpm-workspace.yaml": workspace, ".gitmodules": ""})
+    repo.commit(files | {"pnpm-lock.yaml": "", "pnpm-workspace.yaml": workspace})
     builds = [{"run": f"cd libs/{n} && pnpm run build", "paths": [f"libs/{n}/**"]} for n in "ba"]
     assert run_init(repo) == {
-        "worktree": {"setup": ["git submodule update --init --recursive", *builds]},
+        "worktree": {"setup": builds},
         "merge": {"checks": ["pnpm --recursive run test"]},
     }
 

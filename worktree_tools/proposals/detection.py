@@ -12,6 +12,7 @@ from worktree_tools.ecosystems.base import Project
 from worktree_tools.ecosystems.parsing import Table, call_or_default, parse_json, read_bytes
 from worktree_tools.ecosystems.registry import detect_projects
 from worktree_tools.git.index import start_ignored_listing, start_tracked_listing
+from worktree_tools.git.submodules import list_submodules
 from worktree_tools.proposals.base import Directory, Proposal, Purpose
 from worktree_tools.proposals.node import propose_node_commands
 from worktree_tools.proposals.python import propose_python_commands
@@ -44,7 +45,9 @@ def propose_config(snapshot: RepositorySnapshot) -> ProposedConfig:
     top = Directory(checkout, ".", list(tracked_paths))
     projects = _select_primary_projects(detect_projects(checkout, tracked_paths))
     proposals = []
-    if ".gitmodules" in tracked_paths:
+    # Setup takes the populated submodules from this checkout.
+    submodules = list_submodules(snapshot.source_git)
+    if not all((checkout / submodule.path / ".git").exists() for submodule in submodules):
         proposals.append(top.propose_setup("git submodule update --init --recursive"))
     for project in projects:
         if propose := _PROPOSERS.get(project.manager):
