@@ -172,7 +172,13 @@ def _measure_overhead(context: BenchmarkContext) -> Comparison:
 
     def time_merge() -> float:
         next(merge_counter)
-        return _time_callers(context, repository, _create_branches(context, repository, 1))
+        name = f"work{next(_numbers)}"
+        context.run_command(repository, f"git worktree add -qb {name} ../{name}")
+        script = f"touch src/{name}.js; git add -A; git commit -qm {name}"
+        context.run_command(repository.parent / name, script)
+        seconds = context.time_command(repository, ["wtt", "merge", name])
+        context.run_command(repository, "wtt setup --wait")
+        return seconds
 
     def time_copy() -> float:
         path = f"../copy{next(_numbers)}"
@@ -181,9 +187,9 @@ def _measure_overhead(context: BenchmarkContext) -> Comparison:
         context.run_command(repository, f"rm -rf {path}; git worktree prune; sync")
         return seconds
 
-    time_merge()  # Creates the reference install and the check worktree.
+    time_merge()  # Creates the check worktree and its install.
     context.run_command(repository, "sync")
     seconds = context.measure_medians(time_merge, time_copy)
     assert int(context.run_command(repository, "wc -l < ~/runs")) == next(merge_counter)
-    name = "One merge and its cleanup with a warm reference install, 94,000 files"
+    name = "One merge of a source file and its cleanup, 94,000 files"
     return Comparison(name, "`git worktree add` plus `cp -a`", *seconds, min_speedup=5)

@@ -4,7 +4,9 @@ import os
 import stat
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
+from worktree_tools.filetree.directory import open_directory
 from worktree_tools.filetree.manifest import (
     EMPTY_MANIFEST,
     DirectoryRecord,
@@ -12,12 +14,17 @@ from worktree_tools.filetree.manifest import (
     Manifest,
     Side,
     assign_groups,
-    is_external_target,
     load_manifest,
     save_manifest,
 )
+from worktree_tools.filetree.pool import run_job
 from worktree_tools.filetree.scan import diff_tree
-from worktree_tools.filetree.signature import UNKNOWN_SIGNATURE, pack_signature, unpack_signature
+from worktree_tools.filetree.signature import (
+    UNKNOWN_SIGNATURE,
+    pack_signature,
+    read_signatures,
+    unpack_signature,
+)
 from worktree_tools.fs import stat_if_exists
 
 type _Signatures = Mapping[str, bytes | None]  # By path in the tree. None marks a deleted entry.
@@ -40,7 +47,7 @@ class TreeRecorder:
             if path not in earlier or not _is_same_entry(earlier[path], signature)
         }
         if changes and self._tree.is_dir():
-            records = _update_directories(self._tree, self._manifest, changes)
+            records = _update_directories(self._manifest, changes)
             manifest = self._manifest.replace_directories(
                 records, is_cloned=self._manifest.is_cloned
             )
@@ -50,14 +57,32 @@ class TreeRecorder:
 
 def record_new_tree(tree: Path, manifest_path: Path) -> None:
     """Save the manifest of a directory that a program has just created."""
-    changes = _read_changes(tree, EMPTY_MANIFEST)
-    records = _update_directories(tree, EMPTY_MANIFEST, changes)
-    # Nothing in it was added by hand, so a comparison need not list an unchanged directory.
-    for prefix, record in records.items():
-        records[prefix] = record._replace(
-            copy_signature=changes.get(prefix[:-1]) or UNKNOWN_SIGNATURE
-        )
+    records = dict(run_job(_RecordJob(f"{tree}/"), [""]))
     save_manifest(EMPTY_MANIFEST.replace_directories(records, is_cloned=False), manifest_path)
+
+
+class _RecordJob(NamedTuple):
+    """A task is the prefix of a directory. A merge check waits for this job."""
+
+    root_prefix: str
+
+    def visit(
+        self, task: str, pending_tasks: list[str], results: list[tuple[str, DirectoryRecord]]
+    ) -> int:
+        groups = []
+        with open_directory(self.root_prefix + task) as directory:
+            signature = pack_signature(os.fstat(directory.fd))
+            subdirectories, file_names = directory.list_entries()
+            for joined_names in assign_groups(file_names, []):
+                names = joined_names.split("\0")
+                unknown = UNKNOWN_SIGNATURE * len(names)
+                signatures = read_signatures(names, directory.fd) or unknown
+                groups.append(FileGroup(joined_names, unknown, signatures, {}))
+        results.append(
+            (task, DirectoryRecord(UNKNOWN_SIGNATURE, signature, subdirectories, groups))
+        )
+        pending_tasks += [f"{task}{name}/" for name in subdirectories]
+        return 1 + len(file_names)
 
 
 def _read_changes(tree: Path, manifest: Manifest) -> _Signatures:
@@ -74,10 +99,11 @@ def _is_same_entry(before: bytes | None, after: bytes | None) -> bool:
     return (old.inode, old.size, old.mtime) == (new.inode, new.size, new.mtime)
 
 
-def _update_directories(
-    tree: Path, manifest: Manifest, changes: _Signatures
-) -> dict[str, DirectoryRecord]:
-    """Return the directories that `changes` affect. A changed file has no source signature."""
+def _update_directories(manifest: Manifest, changes: _Signatures) -> dict[str, DirectoryRecord]:
+    """Return the directories that `changes` affect.
+
+    A changed file has no source signature, so a synchronization replaces it.
+    """
     by_prefix: dict[str, dict[str, bytes | None]] = {"": {}}
     for path, signature in changes.items():
         parent, separator, name = path.rpartition("/")
@@ -85,14 +111,12 @@ def _update_directories(
         if signature and stat.S_ISDIR(unpack_signature(signature).mode):
             by_prefix.setdefault(f"{path}/", {})
     return {
-        prefix: _update_directory(f"{tree}/", prefix, manifest.get_directory(prefix), entries)
+        prefix: _update_directory(manifest.get_directory(prefix), entries)
         for prefix, entries in by_prefix.items()
     }
 
 
-def _update_directory(
-    root: str, prefix: str, record: DirectoryRecord, changes: _Signatures
-) -> DirectoryRecord:
+def _update_directory(record: DirectoryRecord, changes: _Signatures) -> DirectoryRecord:
     subdirectories = [name for name in record.subdirectories if name not in changes]
     source, copy, symlinks = dict[str, bytes](), dict[str, bytes](), dict[str, str]()
     for group in record.groups:
@@ -101,13 +125,10 @@ def _update_directory(
         symlinks |= {n: target for n, target in group.external_symlinks.items() if n not in changes}
     for name, signature in changes.items():
         copy.pop(name, None)
-        if signature and stat.S_ISDIR(mode := unpack_signature(signature).mode):
+        if signature and stat.S_ISDIR(unpack_signature(signature).mode):
             subdirectories.append(name)
         elif signature:
             source[name], copy[name] = UNKNOWN_SIGNATURE, signature
-            target = os.readlink(root + prefix + name) if stat.S_ISLNK(mode) else ""
-            if is_external_target(prefix, target):
-                symlinks[name] = target
     groups = []
     for joined_names in assign_groups(list(copy), []):
         names = joined_names.split("\0")

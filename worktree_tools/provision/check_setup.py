@@ -69,6 +69,8 @@ def set_up_check_worktree(
         reuse_keys = {p: _compute_reuse_key(snapshot, p, index, environment_key) for p in projects}
         _discard_previous_run(context, untracked_paths, cached_paths, reuse_keys)
         run_steps(context, lambda step: True)
+        if list_directory(snapshot.root_paths.discarded_installs_directory):
+            request_worker_run(snapshot)  # Only now, so that it does not slow the install.
         for project in context.installed_projects:
             record_checked_project(snapshot, project)
             install = context.get_install(project)._replace(reuse_key=reuse_keys[project])
@@ -118,7 +120,8 @@ def _discard_previous_run(
     context.save_record(
         SetupRecord(commit=previous.commit, installs=installs, file_digests=file_digests)
     )
-    delete_discarded_installs(snapshot)
+    if len(list_directory(snapshot.root_paths.discarded_installs_directory)) > len(reuse_keys):
+        delete_discarded_installs(snapshot)  # The worker cannot run, or has fallen behind.
     _remove_paths(context, untracked_paths, kept_paths, install_directories)
 
 
@@ -218,7 +221,6 @@ def _remove_paths(
                 root_paths.discarded_installs_directory
             )
             location.rename(directory / os.urandom(8).hex())
-            request_worker_run(context.snapshot)
         else:
             remove_tree(location)
 
