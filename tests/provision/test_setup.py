@@ -243,11 +243,11 @@ def test_env_templates_change_only_their_own_assignments(app, bom, newline):
 
 def test_edited_env_value_naming_source_is_reported(app):
     app.create_worktree("fix").write_files(
-        {".env": f"DB=sqlite:///{app.path}/dev.db\n# {app.path}\nOTHER={app.path}-data\n"}
+        {".env": f"DATA={app.path}/data\n# {app.path}\nOTHER={app.path}-data\n"}
     )
     result = app.run_json("setup", "fix")
     assert (result["ready"], get_finding_codes(result)) == (False, {".env": "points-elsewhere"})
-    assert "sets DB to" in result["findings"][0]["message"]
+    assert "sets DATA to" in result["findings"][0]["message"]
     app.configure('[worktree]\nenv = { DB = "sqlite:///{path}/dev.db" }')
     assert app.run_json("setup", "fix")["ready"]
 
