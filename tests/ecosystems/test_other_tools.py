@@ -94,7 +94,7 @@ def test_bundler_worktree_gets_gems_of_its_lockfile(repo, library, home, monkeyp
     assert worktree.run_shell("bundle exec ruby main.rb").stdout == "1"
     assert list_files_referring_to(worktree, repo) == []
     commit_on_branch(repo, "newer", {"Gemfile": gemfile.replace('"v1"', '"v2"')}, "bundle lock")
-    worktree = create_ready_worktree(repo, "newer", expect_install=True)
+    worktree = create_ready_worktree(repo, "newer", expect_install=location == "project")
     assert worktree.run_shell("bundle exec ruby main.rb").stdout == "2"
     assert repo.run_shell("bundle exec ruby main.rb").stdout == "1"
     assert_gate_separates_branches(repo, {"main.rb": "exit 1\n"})

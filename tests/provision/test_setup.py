@@ -248,7 +248,7 @@ def test_edited_env_value_naming_source_is_reported(app):
     result = app.run_json("setup", "fix")
     assert (result["ready"], get_finding_codes(result)) == (False, {".env": "points-elsewhere"})
     assert "sets DATA to" in result["findings"][0]["message"]
-    app.configure('[worktree]\nenv = { DB = "sqlite:///{path}/dev.db" }')
+    app.configure('[worktree]\nenv = { DATA = "{path}/data" }')
     assert app.run_json("setup", "fix")["ready"]
 
 

@@ -69,6 +69,8 @@ class DependencyComparer(NamedTuple):
         for path, kind in diff_tree(directory, manifest, on_progress=self.on_progress):
             if kind is ChangeKind.DIRECTORY_ADDED and not is_cache_path(path):
                 added_directories.add(path)
+            elif kind is ChangeKind.CTIME_CHANGED and _is_hard_link(directory / path):
+                continue  # Any install that links the same file from a store changes its ctime.
             elif kind in (ChangeKind.ADDED, ChangeKind.MODIFIED, ChangeKind.CTIME_CHANGED):
                 paths.add(path)
             elif not (path_exists(directory / path) or is_disposable(path)):
@@ -197,6 +199,11 @@ def _iterate_changed_sources(manifest: Manifest, source: Path) -> Iterator[str]:
                     status = stat_if_exists(f"{source}/{prefix}{name}")
                     if status is None or pack_signature(status) != signature:
                         yield prefix + name
+
+
+def _is_hard_link(path: Path) -> bool:
+    status = stat_if_exists(path)
+    return status is not None and status.st_nlink > 1
 
 
 def _read_small_content(path: Path) -> bytes | None:

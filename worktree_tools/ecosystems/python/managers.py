@@ -83,6 +83,9 @@ class Uv(PythonProject):
 
     def _select_arguments(self, options: Sequence[str]) -> list[str]:
         arguments = [option for option in self._list_options() if option in options]
+        installs = self.list_local_installs()
+        if installs and not any(install.is_editable for install in installs):
+            arguments.append("--no-editable")
         if interpreter := self.find_source_interpreter():
             is_own_usable = self.has_usable_interpreter(self.open_virtualenv())
             python = self.format_virtualenv_path() if is_own_usable else interpreter
