@@ -29,7 +29,10 @@ _DEFAULT_HOSTS = "/var/run/postgresql,/tmp,localhost"
 # Below this size, the checkpoints of FILE_COPY and the connections of parallel jobs do not pay.
 _LARGE_DATABASE_BYTES = 32 * 10**6
 _JOB_COUNT = 4
-_PROGRAM_SETTINGS = "-c synchronous_commit=off -c maintenance_work_mem=256MB"
+# The jobs already use every core, so parallel workers for one index would only add overhead.
+_PROGRAM_SETTINGS = (
+    "-c synchronous_commit=off -c maintenance_work_mem=256MB -c max_parallel_maintenance_workers=0"
+)
 
 
 class PostgresClient(Client):
