@@ -58,6 +58,11 @@ MERGED = {
     "edit a 30 x; git merge -q --no-edit next",
 }
 UNMERGED = {
+    "a removal after a commit that the target split": '(cd "$W"; replace_line a 5 one; '
+    "work a 20 debug); work a 20 'line 20'; edit a 20 debug; edit a 5 one",
+    "a removal after a commit that the target reworked": '(cd "$W"; replace_line a 5 one; '
+    "replace_line b 5 debug; work a 20 debug; replace_line b 5 'line 5'; work a 20 'line 20'); "
+    "replace_line a 5 one; edit a 20 debug",
     "plain": TWO_COMMITS,
     "only the first commit": f"{TWO_COMMITS} git cherry-pick fix~",
     "only the last commit": f"{TWO_COMMITS} git cherry-pick fix",

@@ -13,7 +13,7 @@ from worktree_tools.git.patches import (
     ChangedFiles,
     DiffSpec,
     Patch,
-    find_contained_changes,
+    compare_changes,
     read_changed_files,
     read_patches,
 )
@@ -68,6 +68,7 @@ class MergeDetector:
             self._search_target({*changes[name] for name in pending})
             pending = {n: r for n, r in pending.items() if self._extend_matches(n, r, matches[n])}
         self._match_remainders(ranges, matches)
+        self._exclude_missing_commits(ranges, matches)
         counts = {
             name: _count_matched(ranges[name], matches[name]) for name in ranges if matches[name]
         }
@@ -125,7 +126,8 @@ class MergeDetector:
                 c for c in commits if patches[self._target_diffs[c]].includes(patches[change])
             ]
             pairs += [(change, commit) for commit in similar[:_MAX_CANDIDATE_COUNT]]
-        for change, commit in find_contained_changes(self._git, pairs, self._graph.parents):
+        is_contained = compare_changes(self._git, pairs, self._graph.parents)
+        for change, commit in filter(is_contained.get, pairs):
             self._containing_commits[change].append(commit)
 
     def _extend_matches(self, name: str, commit_range: CommitRange, matches: list[_Match]) -> bool:
@@ -171,10 +173,48 @@ class MergeDetector:
                 if not any(map(self._containing_commits.get, steps)):
                     matches[name].append(_Match(change, matches[name][-1].target_commit))
         pairs = [(match.change, self._target) for match in remainders.values()]
-        contained = dict(find_contained_changes(self._git, pairs, {}))
+        is_contained = compare_changes(self._git, pairs, {})
         for name, match in remainders.items():
-            if match.change in contained:
+            if is_contained.get((match.change, self._target)):
                 matches[name].append(match)
+
+    def _exclude_missing_commits(
+        self, ranges: Mapping[str, CommitRange], matches: Mapping[str, list[_Match]]
+    ) -> None:
+        """Shorten each last match whose newest commits remove something that the target has.
+
+        The sum of several commits omits a line that one adds and another removes, so it also
+        matches a target that has only received the first, in a reworked form.
+        """
+        suffixes: dict[str, list[DiffSpec]] = {}
+        for name in filter(matches.get, ranges):
+            (end, start), commits = matches[name][-1].change, [ranges[name].start]
+            commits += ranges[name].commits
+            inner_commits = commits[commits.index(start or "") + 1 : commits.index(end)]
+            if end not in ranges[name].recorded_merges:
+                suffixes[name] = [DiffSpec(end, c) for c in inner_commits[-_MAX_PREFIX_COUNT:]]
+        self._load_files(suffix for name in suffixes for suffix in suffixes[name])
+        trials = [
+            (name, suffix, commit)
+            for name in suffixes
+            for suffix in suffixes[name]
+            if self._has_other_content(name, suffix)
+            for commit in (matches[name][-1].target_commit, self._target)
+        ]
+        pairs = {(change, c) for n, s, c in trials for change in (s, matches[n][-1].change)}
+        is_contained = compare_changes(self._git, pairs, {})
+        for name, suffix, commit in trials:  # After the longest suffix, no key below exists.
+            change, target_commit = matches[name][-1]
+            if is_contained.get((change, commit)) and is_contained.get((suffix, commit)) is False:
+                matches[name][-1] = _Match(DiffSpec(suffix.base or "", change.base), target_commit)
+
+    def _has_other_content(self, name: str, change: DiffSpec) -> bool:
+        """Return whether a commit of the target leaves a file of `change` with other content."""
+        return any(
+            self._files[self._target_diffs[commit]][path][1] != new_id
+            for path, (_, new_id) in self._files[change].items()
+            for commit in self._list_later_commits(name, [path])
+        )
 
     def _find_reverted(self, merges: Mapping[str, tuple[list[_Match], Sequence[str]]]) -> set[str]:
         """`merges` has, by name, its matches and the own commits that they cover."""

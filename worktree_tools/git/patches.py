@@ -72,10 +72,10 @@ def read_patches(
     return dict(zip(ordered_specs, patches, strict=True))
 
 
-def find_contained_changes(
-    git: Git, pairs: Sequence[tuple[DiffSpec, str]], parents: Mapping[str, Sequence[str]]
-) -> list[tuple[DiffSpec, str]]:
-    """Select the (change, commit) pairs in which `commit` has the change.
+def compare_changes(
+    git: Git, pairs: Iterable[tuple[DiffSpec, str]], parents: Mapping[str, Sequence[str]]
+) -> dict[tuple[DiffSpec, str], bool]:
+    """Return for each (change, commit) pair whether `commit` has the change, or omit a conflict.
 
     It has it if merging the change into it, or into its first parent in `parents`, gives its tree.
     """
@@ -85,7 +85,7 @@ def find_contained_changes(
         for onto in (commit, *parents.get(commit, ())[:1])
     ]
     if not trials:
-        return []
+        return {}
     sides = {
         (commit, change.base) for change, _, onto in trials for commit in (onto, change.commit)
     }
@@ -101,12 +101,11 @@ def find_contained_changes(
         commit_pairs = [(ids[onto, c.base], ids[c.commit, c.base]) for c, _, onto in trials]
         # A merge driver that keeps our side would make every change look merged.
         merges = merge_commit_pairs(git, commit_pairs, disable_drivers=True)
-    contained = {
-        (change, commit)
-        for (change, commit, _), merge in zip(trials, merges, strict=True)
-        if merge and merge.is_clean and merge.tree == get_tree(commit)
-    }
-    return [pair for pair in pairs if pair in contained]
+    results: dict[tuple[DiffSpec, str], bool] = {}
+    for (change, commit, _), merge in zip(trials, merges, strict=True):
+        if merge and merge.is_clean and not results.get((change, commit)):
+            results[change, commit] = merge.tree == get_tree(commit)
+    return results
 
 
 def _diff_commits(
