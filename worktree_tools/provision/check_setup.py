@@ -64,6 +64,7 @@ def set_up_check_worktree(
         tracked_paths = TrackedPathSet(entry.path for entry in index)
         context = SetupContext(snapshot, worktree, progress, check_cancelled, tracked_paths)
         context.is_check, context.retry_command = True, "the merge again"
+        context.source_ignored_paths = list(build_source_plan(snapshot).ignored_paths)
         context.findings += readiness.find_unapproved_settings(snapshot)
         projects = [project for project in context.active_projects if project.has_install_step]
         reuse_keys = {p: _compute_reuse_key(snapshot, p, index, environment_key) for p in projects}
@@ -232,7 +233,7 @@ def _is_large_install(directory: Path) -> bool:
 
 def list_check_entries(snapshot: RepositorySnapshot) -> list[CopyPlanEntry]:
     """Return the source's paths that the checks see: by default, those that no manager owns."""
-    entries, projects = build_source_plan(snapshot)
+    entries, projects, _ = build_source_plan(snapshot)
     excluded_paths = set(AGENT_SETTINGS_PATHS.values())
     if snapshot.config.check_method is DependencyMethod.INSTALL:
         excluded_paths.update(

@@ -23,9 +23,11 @@ lazy from worktree_tools.ecosystems.relocation.directories import (
     is_dependency_name,
 )
 lazy from worktree_tools.git.diff import list_changed_paths
+lazy from worktree_tools.git.index import start_tracked_listing
 lazy from worktree_tools.provision import installs, steps
 lazy from worktree_tools.provision.context import SetupContext
 lazy from worktree_tools.provision.files.copy_plan import build_source_plan
+lazy from worktree_tools.provision.projects import detect_checkout_projects
 
 
 class _Inspection(NamedTuple):
@@ -128,9 +130,10 @@ def describe_outdated_dependencies(
     """Return a line with the command to run, if the source's packages predate `new_commit`."""
     if not (source := snapshot.source) or source.is_missing:
         return None
+    tracked_paths = start_tracked_listing(source.git).wait()
     projects = [
         project
-        for project in build_source_plan(snapshot).projects
+        for project in detect_checkout_projects(snapshot, source.path, tracked_paths).installable
         if project.has_install_step
         and (project.is_installed() or not project.list_install_directories())
     ]

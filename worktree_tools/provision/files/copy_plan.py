@@ -78,6 +78,7 @@ class CopyPlanEntry(NamedTuple):
 class SourcePlan(NamedTuple):
     entries: Sequence[CopyPlanEntry] = ()
     projects: Sequence[Project] = ()
+    ignored_paths: Sequence[str] = ()
 
 
 def build_copy_plan(
@@ -224,8 +225,9 @@ def build_source_plan(snapshot: RepositorySnapshot) -> SourcePlan:
     ignored_listing = index.start_ignored_listing(source.git)
     tracked_paths = index.start_tracked_listing(source.git).wait()
     projects = detect_checkout_projects(snapshot, source.path, tracked_paths).installable
-    entries = build_copy_plan(snapshot, ignored_listing.wait(), projects)
-    return SourcePlan(validate_copy_plan(snapshot, source, tracked_paths, entries)[0], projects)
+    entries = build_copy_plan(snapshot, ignored_paths := ignored_listing.wait(), projects)
+    entries = validate_copy_plan(snapshot, source, tracked_paths, entries)[0]
+    return SourcePlan(entries, projects, ignored_paths)
 
 
 def _expand_patterns(source: Path, patterns: Iterable[str], key: str) -> Iterator[CopyPlanEntry]:
