@@ -306,3 +306,46 @@ def test_synced_commits_stay_trusted(repo):
     repo.commit({"later": ""})
     run_sync(worktree)
     assert (repo.create_worktree("copy", "--base", "task") / ".env.setup").exists()
+
+
+def test_sync_runs_no_config_hook_in_temporary_checkout(new_git, repo, tmp_path):
+    repo.add_worktree("task").commit({"own": ""})
+    repo.commit({"later": ""})
+    repo.run_git("config", "hook.log.command", f"touch '{tmp_path}/ran' #")
+    for event in ("post-checkout", "prepare-commit-msg", "post-commit"):
+        repo.run_git("config", "--add", "hook.log.event", event)
+    assert run_sync(repo, "task") == {"task": "rebase"}
+    assert not (tmp_path / "ran").exists()
+
+
+def test_sync_deletes_temporary_checkout_of_killed_sync(repo):
+    repo.add_worktree("task").commit({"shared": "task"})
+    repo.commit({"shared": "main"})
+    driver = "kill -KILL $(cat " + str(repo / ".git/pid") + "); false"
+    repo.run_git("config", "merge.kill.driver", driver)
+    (repo / ".git/info/attributes").write_text("shared merge=kill\n")
+    repo.run_shell("sh -c 'echo $$ >.git/pid; exec wtt sync task' || true")
+    assert list((repo / ".git").rglob("wtt-rebase*"))
+    (repo / ".git/info/attributes").write_text("shared merge=union\n")
+    assert run_sync(repo, "task") == {"task": "rebase"}
+    assert not list((repo / ".git").rglob("wtt-rebase*"))
+
+
+def test_sync_keeps_changes_of_merged_branch_that_target_reverted(repo):
+    worktree = repo.add_worktree("task")
+    worktree.commit({"own": "work"})
+    repo.run_shell("git merge -q --no-ff --no-edit task; git revert --no-edit -m1 HEAD")
+    assert run_sync(repo, "task", status=1) == {"task": "conflict"}
+    repo.run_wtt("clean")
+    assert (worktree / "own").read_text() == "work"
+
+
+def test_merge_applies_removal_on_plain_stack_whose_base_was_split(repo):
+    repo.add_worktree("base").commit({"feature": "one", "debug": "trace"})
+    child = repo.add_worktree("child", "base")
+    child.run_shell("git rm -q debug; git commit -qm 'Remove the trace'")
+    repo.commit({"debug": "trace"})
+    repo.commit({"feature": "one"})
+    repo.run_wtt("merge", "child")
+    assert (repo / "feature").exists()
+    assert not (repo / "debug").exists()

@@ -8,12 +8,22 @@ from pathlib import Path
 lazy import shlex
 
 from worktree_tools.fs import is_file, list_directory, read_bytes_if_exists
+from worktree_tools.git.config import read_config_subsections
 from worktree_tools.git.runner import Git, GitResult
 
 # The end of our own `core.hooksPath`, which is `storage.paths.FORWARDING_HOOKS_PATH`.
 _FORWARDER_PATH_SUFFIX = "worktree-tools/forward"
 # pre-commit and prek write the path of the program that installed them into each hook script.
 HOOK_PROGRAM_PATTERN = rb"(?m)^(INSTALL_PYTHON=|PREK=)(.+)$"
+DISABLED_HOOKS_ENV = frozendict(WTT_FALSE="false")
+
+
+def build_disabled_hook_options(git: Git) -> list[str]:
+    """Return the global options under which git runs no hook. They need `DISABLED_HOOKS_ENV`."""
+    # Hooks in the config ignore `core.hooksPath`, and git 2.54 disables them only by name.
+    names = read_config_subsections(git, "hook", "event")
+    options = (f"--config-env=hook.{name}.enabled=WTT_FALSE" for name in names)
+    return ["-c", f"core.hooksPath={os.devnull}", *options]
 
 
 def get_user_hooks_path(git: Git, config_file: Path | None = None) -> str | None:

@@ -3,21 +3,24 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from time import time
 
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.git.checkout import roll_back_fast_forward
+from worktree_tools.git.config import read_config_subsections
 from worktree_tools.git.diff import TreeDiffEntry
 from worktree_tools.git.gitfile import get_common_directory
+from worktree_tools.git.hooks import DISABLED_HOOKS_ENV, build_disabled_hook_options
 from worktree_tools.git.refs import HeadState, read_head, read_head_branch
 from worktree_tools.git.runner import Git, GitError, build_config_options, encode_lines
 from worktree_tools.git.worktrees import Worktree
 
 _SETTINGS = (
-    *("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.splitIndex=false"),
+    *("core.fsmonitor=false", "core.splitIndex=false"),
     *("core.sparseCheckout=true", "core.sparseCheckoutCone=false", "index.sparse=false"),
     *("commit.cleanup=verbatim", "rebase.rebaseMerges=false", "rerere.enabled=false"),
     *("maintenance.auto=false", "submodule.recurse=false"),
@@ -32,21 +35,27 @@ class ConcurrentChangeError(WttError):
         super().__init__(ErrorCode.GIT_FAILED, message, "")
 
 
-def rebase_commits(git: Git, tip: str, upstream: str, onto: str) -> tuple[str, list[str]]:
+def rebase_commits(
+    git: Git, scratch_directory: Path, tip: str, upstream: str, onto: str
+) -> tuple[str, list[str]]:
     """Run `git rebase --onto` in a temporary checkout. Return the new tip, or the conflicts.
 
     In the user's worktree, `git rebase --abort` would discard a file that was saved meanwhile.
+    `scratch_directory` must be in the git directory, so that `includeIf "gitdir:..."` applies.
     """
-    with _create_temporary_checkout(git, onto) as checkout:
-        # Git needs an index that matches HEAD. The sparse patterns apply to it from then on.
-        options = build_config_options(*_SETTINGS)
-        checkout.run(*options, "read-tree", "-mu", "HEAD")
-        args = (*options, "rebase", "--quiet", *_OPTIONS, "--onto", onto, upstream, tip)
-        if (result := checkout.run(*args, allowed_statuses=None)).status == 0:
-            return checkout.run("rev-parse", "HEAD").text, []
-        if not (entries := checkout.run("ls-files", "-z", "--unmerged").fields):
-            raise GitError(args, result.stderr)
-        return tip, sorted({entry.split("\t", 1)[1] for entry in entries})
+    checkout = _create_checkout(git, Path(tempfile.mkdtemp(dir=scratch_directory)), onto)
+    options = [*build_config_options(*_SETTINGS), *build_disabled_hook_options(checkout)]
+    run_git = partial(checkout.run, *options, env=DISABLED_HOOKS_ENV)
+    if (checkout.git_directory / "reftable").exists():  # There, the file HEAD is only a marker.
+        run_git("update-ref", "--no-deref", "HEAD", onto)
+    # Git needs an index that matches HEAD. The sparse patterns apply to it from then on.
+    run_git("read-tree", "-mu", "HEAD")
+    args = ("rebase", "--quiet", *_OPTIONS, "--onto", onto, upstream, tip)
+    if (result := run_git(*args, allowed_statuses=None)).status == 0:
+        return checkout.run("rev-parse", "HEAD").text, []
+    if not (entries := checkout.run("ls-files", "-z", "--unmerged").fields):
+        raise GitError(args, result.stderr)
+    return tip, sorted({entry.split("\t", 1)[1] for entry in entries})
 
 
 def move_branch(
@@ -104,23 +113,13 @@ def _update_files(worktree: Worktree, new_tip: str, changes: Sequence[TreeDiffEn
             raise ConcurrentChangeError("A file was saved")
 
 
-@contextmanager
-def _create_temporary_checkout(git: Git, commit: str) -> Iterator[Git]:
-    """Yield a worktree without an index, detached at `commit`, that git does not list."""
+def _create_checkout(git: Git, directory: Path, commit: str) -> Git:
+    """Return a worktree without an index, detached at `commit`, that git does not list."""
     common_directory = get_common_directory(git.git_directory)
-    query = ("config", "--get-regexp", r"^merge\..*\.driver$")  # It may be a tracked script.
-    needs_files = git.run(*query, allowed_statuses=(0, 1)).status == 0
-    # Its git directory is inside the repository's, so that `includeIf "gitdir:..."` applies.
-    with tempfile.TemporaryDirectory(prefix="wtt-rebase-", dir=common_directory) as directory:
-        checkout = Git(Path(directory), Path(directory, "files"))
-        Path(directory, "files").mkdir()
-        Path(directory, "info").mkdir()
-        Path(directory, "commondir").write_text("..\n")
-        Path(directory, "HEAD").write_text(f"{commit}\n")
-        Path(directory, "info/sparse-checkout").write_text(
-            "*\n" if needs_files else ".gitattributes\n"
-        )
-        if (common_directory / "reftable").exists():  # There, the file HEAD is only a marker.
-            Path(directory, "reftable").mkdir()
-            checkout.run("update-ref", "--no-deref", "HEAD", commit)
-        yield checkout
+    has_drivers = read_config_subsections(git, "merge", "driver")  # One may be a tracked script.
+    for name in ("files", "info", *["reftable"] * (common_directory / "reftable").exists()):
+        (directory / name).mkdir()
+    (directory / "commondir").write_text(f"{os.path.relpath(common_directory, directory)}\n")
+    (directory / "HEAD").write_text(f"{commit}\n")
+    (directory / "info/sparse-checkout").write_text("*\n" if has_drivers else ".gitattributes\n")
+    return Git(directory, directory / "files")

@@ -14,7 +14,9 @@ from worktree_tools.cleanup.fork_points import (
 )
 from worktree_tools.cleanup.usage import find_busy_sessions
 from worktree_tools.errors import WttError, convert_exception
+from worktree_tools.filetree.removal import remove_tree
 from worktree_tools.formatting import format_truncated_list
+from worktree_tools.fs import acquire_lock
 from worktree_tools.git.checkout import find_untracked_conflicts
 from worktree_tools.git.config import read_config_boolean
 from worktree_tools.git.diff import diff_trees
@@ -38,6 +40,7 @@ from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.snapshots.capture import record_command
 from worktree_tools.stacks import read_stack_records, record_base_commit, record_start_commit
+from worktree_tools.storage.paths import Lock
 lazy from worktree_tools.provision.commit_trust import is_trusted_commit
 lazy from worktree_tools.provision.setup import update_dependencies
 
@@ -172,6 +175,9 @@ def _synchronize_worktree(
     if action is SyncAction.MERGE and fork_point.has_dropped_commits:
         message = f"It contains commits that {base_name} has dropped, and a merge would keep them."
         return skip(SyncReason.CONFLICT, f"{message}\n{_format_remedy(request, SyncAction.REBASE)}")
+    if action is SyncAction.FAST_FORWARD and fork_point.is_reverted:
+        message = f"{base_name} has reverted its commits, and a sync would remove their changes."
+        return skip(SyncReason.CONFLICT, f"{message}\n{_format_remedy(request, SyncAction.MERGE)}")
     if busy_session:
         message = f"The turn of {busy_session} is running. Wait for it to end."
         return skip(SyncReason.IN_USE, message)
@@ -182,11 +188,7 @@ def _synchronize_worktree(
     if action is SyncAction.MERGE:
         new_tip, conflicts = _merge_base_commit(snapshot, request)
     elif action is SyncAction.REBASE and fork_point.own_commits:
-        git, onto = snapshot.source_git, request.base_commit
-        new_tip, conflicts = rebase_commits(git, request.tip, fork_point.commit, onto)
-        if conflicts and not (fork_point.excluded_commit or fork_point.is_reverted):
-            # With the base as the upstream, git skips the commits whose patches the base has.
-            new_tip, conflicts = rebase_commits(git, request.tip, onto, onto)
+        new_tip, conflicts = _rebase_own_commits(snapshot, request, fork_point.commit)
     if conflicts:
         message = f"It conflicts with {base_name} in {format_truncated_list(conflicts)}."
         return skip(SyncReason.CONFLICT, f"{message}\n{_format_remedy(request, action)}")
@@ -224,6 +226,24 @@ def _is_local_work(snapshot: RepositorySnapshot, request: _SyncRequest) -> bool:
     own_commits = request.fork_point.own_commits
     is_created_here = {*own_commits} <= {*list_local_commits(request.worktree, None)}
     return is_created_here or is_trusted_commit(snapshot, request.tip)
+
+
+def _rebase_own_commits(
+    snapshot: RepositorySnapshot, request: _SyncRequest, fork_commit: str
+) -> tuple[str, list[str]]:
+    """Return the rebased tip, or the conflicting paths."""
+    worktree, tip, fork_point, _, onto, _ = request
+    git, directory = snapshot.source_git, worktree.git_directory / "wtt-rebase"
+    with acquire_lock(snapshot.paths.get_lock(Lock.REBASE, worktree.git_directory.name)):
+        directory.mkdir(exist_ok=True)
+        try:
+            new_tip, conflicts = rebase_commits(git, directory, tip, fork_commit, onto)
+            if conflicts and not (fork_point.excluded_commit or fork_point.is_reverted):
+                # With the base as the upstream, git skips the commits whose patches the base has.
+                return rebase_commits(git, directory, tip, onto, onto)
+            return new_tip, conflicts
+        finally:
+            remove_tree(directory)  # This includes the checkouts of a killed sync.
 
 
 def _merge_base_commit(

@@ -56,6 +56,7 @@ class Lock(StrEnum):
     CHECK = "check"
     TARGET_UPDATE = "landing"
     REMOVAL = "removal"  # One for each worktree.
+    REBASE = "rebase"  # One for each worktree.
     APPLY = "apply"
     FOREGROUND = "foreground"
     SPARE_COMPARISON = "spare-comparison"  # One for each spare pool.
