@@ -10,7 +10,7 @@ from worktree_tools.cleanup.fork_points import ForkPoint, get_fork_points
 from worktree_tools.cleanup.usage import group_sessions_by_worktree
 from worktree_tools.errors import WttError, convert_exception
 from worktree_tools.git.graph import collect_ancestors, read_unpushed_commits
-from worktree_tools.git.pending_statuses import PendingStatuses
+from worktree_tools.git.status import PendingStatuses
 from worktree_tools.git.worktrees import Worktree, get_effective_branch
 from worktree_tools.merge.check_history import read_check_states
 from worktree_tools.merge.queue_store import get_queue_positions

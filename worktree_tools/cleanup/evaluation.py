@@ -21,10 +21,9 @@ from worktree_tools.errors import ErrorCode, WttError, convert_exception
 from worktree_tools.fs import is_same_path, path_exists
 from worktree_tools.git.gitfile import read_gitfile
 from worktree_tools.git.index import list_hidden_edits, list_index_entries
-from worktree_tools.git.pending_statuses import PendingStatuses, Statuses
 from worktree_tools.git.reflog import list_local_commits
 from worktree_tools.git.refs import is_ancestor, is_reachable_from_refs
-from worktree_tools.git.status import StatusEntry
+from worktree_tools.git.status import PendingStatuses, StatusEntry, Statuses
 from worktree_tools.git.submodule_pins import exclude_outdated_submodules
 from worktree_tools.git.worktrees import (
     Worktree,

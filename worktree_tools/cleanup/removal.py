@@ -1,7 +1,7 @@
 """Removes worktrees: teardown, a final evaluation, the move to the trash, then the branch."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from worktree_tools.cleanup.evaluation import (
     ChangedPaths,
@@ -27,7 +27,7 @@ from worktree_tools.formatting import format_truncated_list
 from worktree_tools.fs import acquire_lock, stat_if_exists
 from worktree_tools.git.config import read_branch_config, remove_branch_config
 from worktree_tools.git.keep_alive import find_keep_alive_commits
-from worktree_tools.git.reflog import list_branch_reflog_commits
+from worktree_tools.git.reflog import read_reflog
 from worktree_tools.git.refs import delete_ref, is_reachable_from_refs
 from worktree_tools.git.runner import Git
 from worktree_tools.git.worktrees import Worktree
@@ -117,7 +117,12 @@ def _tear_down_and_remove(
         # This also stores the verdict, which stacked branches need once the reflog is deleted.
         is_trusted = not worktree.is_missing and is_trusted_worktree(snapshot, worktree)
         if is_torn_down := bool(snapshot.config.teardown_commands and is_trusted):
-            _run_teardown(snapshot, worktree, progress)
+            if failure := next(iterate_teardown_failures(snapshot, worktree, progress), None):
+                remedy = "Fix the command, then remove the worktree again."
+                message = f"its teardown failed: {failure}"
+                error = WttError(ErrorCode.TEARDOWN_FAILED, message, remedy)
+                log_failure(snapshot.paths, f"removing {worktree.name}", error)
+                raise error
         elif snapshot.config.teardown_commands:
             message = f"Skipped the teardown of {worktree.name}: its commit is untrusted."
             progress.report_message(message)
@@ -145,9 +150,10 @@ def _evaluate_again(
     return results[worktree], inventories
 
 
-def _run_teardown(
-    snapshot: RepositorySnapshot, worktree: Worktree, progress: ProgressReporter
-) -> None:
+def iterate_teardown_failures(
+    snapshot: RepositorySnapshot, worktree: Worktree, progress: ProgressReporter = NULL_REPORTER
+) -> Iterator[str]:
+    """Run the teardown commands while the caller iterates, and describe each one that fails."""
     environment = build_command_environment(snapshot, worktree)
     log_path = create_log_file(snapshot.paths, "teardown")
     for command in snapshot.config.teardown_commands:
@@ -160,11 +166,7 @@ def _run_teardown(
             progress=progress,
         )
         if not result.succeeded:
-            message = f"its teardown failed: `{command}` ({result.format_status()}); see {log_path}"
-            remedy = "Fix the command, then remove the worktree again."
-            error = WttError(ErrorCode.TEARDOWN_FAILED, message, remedy)
-            log_failure(snapshot.paths, f"removing {worktree.name}", error)
-            raise error
+            yield f"`{command}` ({result.format_status()}); see {log_path}"
 
 
 def _remove_under_lock(
@@ -198,7 +200,8 @@ def _remove_under_lock(
         merge_commit=candidate.history.merge_commit if candidate.history else None,
         is_torn_down=is_torn_down,
     )
-    object_ids = inventory.ref_ids + (list_branch_reflog_commits(git, branch) if branch else [])
+    branch_reflog = read_reflog(git, f"refs/heads/{branch}") if branch else []
+    object_ids = inventory.ref_ids + [reflog_entry.new_id for reflog_entry in branch_reflog]
     is_clean = not (inventory.changed_paths or candidate.location.operation) and bool(entry.head)
     commits = find_keep_alive_commits(Git(worktree.git_directory), object_ids, is_clean=is_clean)
     entry = move_to_trash(

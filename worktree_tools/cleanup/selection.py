@@ -23,8 +23,8 @@ from worktree_tools.cleanup.policy import (
 )
 from worktree_tools.cleanup.pull_requests import look_up_merged_head
 from worktree_tools.git.graph import list_commits_after
-from worktree_tools.git.pending_statuses import PendingStatuses
 from worktree_tools.git.runner import Git
+from worktree_tools.git.status import PendingStatuses
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.progress import NULL_REPORTER, ProgressReporter
 from worktree_tools.provision.metadata import load_setup_record

@@ -121,11 +121,6 @@ def are_commits_contained(git: Git, commits: Iterable[str], revisions: Iterable[
     return not git.run(*args).stdout
 
 
-def is_commit_referenced(git: Git, commit: str) -> bool:
-    """Return whether any ref, or the HEAD of any worktree, contains `commit`."""
-    return are_commits_contained(git, [commit], ["--all"])
-
-
 def collect_ancestors(parents: ParentMap, tip: str | None) -> set[str]:
     """Return the commits in `parents` that are reachable from `tip`."""
     ancestors, pending = set[str](), [tip]
@@ -147,12 +142,6 @@ def list_commits(git: Git, tips: Iterable[str], excluded: Iterable[str]) -> list
 def list_commits_after(git: Git, start: str) -> set[str]:
     """Return the commits that HEAD has and `start` lacks, or none if `start` does not exist."""
     return set(git.run("rev-list", "HEAD", f"^{start}", "--", allowed_statuses=None).lines)
-
-
-def list_commit_messages(git: Git, base: str, tip: str) -> list[str]:
-    """Return the messages of the commits that `tip` adds, oldest first and without merges."""
-    options = ("-z", "--format=%B", "--reverse", "--no-merges", "--no-show-signature")
-    return git.run("log", *options, f"{base}..{tip}", "--").fields
 
 
 def read_commits_to_paths(

@@ -10,6 +10,7 @@ from typing import NamedTuple
 lazy import tempfile
 
 from worktree_tools.fs import read_bytes_if_exists
+from worktree_tools.git.config import read_config_subsections
 from worktree_tools.git.runner import NO_LAZY_FETCH, Git, GitError, encode_lines
 
 _ROLES = ("AUTHOR", "COMMITTER")
@@ -66,9 +67,8 @@ def merge_commit_pairs(
     env, stdin = {} if allow_fetch else {**NO_LAZY_FETCH}, encode_lines(map(" ".join, pairs))
     options = []
     if disable_drivers:
-        query = ("config", "-z", "--name-only", "--get-regexp", r"^merge\..*\.driver$")
-        driver_keys = git.run(*query, allowed_statuses=(0, 1)).fields
-        options = [f"--config-env={key}=WTT_DRIVER" for key in driver_keys]
+        drivers = read_config_subsections(git, "merge", "driver")
+        options = [f"--config-env=merge.{name}.driver=WTT_DRIVER" for name in drivers]
         options += ["-c", "merge.renormalize=false"]
         env["WTT_DRIVER"] = "false"
     batch = git.run(*options, *_MERGE_TREE, "--stdin", stdin=stdin, allowed_statuses=None, env=env)

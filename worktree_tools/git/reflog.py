@@ -94,10 +94,6 @@ def read_reflog(git: Git, ref: str) -> list[ReflogEntry]:
     ]
 
 
-def list_branch_reflog_commits(git: Git, branch: str) -> list[str]:
-    return [entry.new_id for entry in read_reflog(git, f"refs/heads/{branch}")]
-
-
 def is_commit_creation(commit: str, message: str) -> bool:
     """Return whether the entry with `message` created `commit`, the one that it moved to."""
     action = classify_entry(message)

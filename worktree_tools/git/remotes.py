@@ -5,13 +5,16 @@ import re
 from collections.abc import Iterable
 
 from worktree_tools.errors import ErrorCode, WttError
+from worktree_tools.fs import read_bytes_if_exists
 from worktree_tools.git.config import read_config_values, set_config_value
 from worktree_tools.git.refs import delete_ref, list_refs, resolve_commit, update_ref
-from worktree_tools.git.runner import Git
+from worktree_tools.git.runner import Git, GitError
 
 _PULL_REQUEST_REFS = ("refs/pull/{}/head", "refs/merge-requests/{}/head")
 # With these options a fetch updates only the refs that its refspecs name.
 FETCH_ARGS = ("fetch", "--quiet", "--no-tags", "--no-write-fetch-head", "--refmap=")
+# An entry of FETCH_HEAD. Its description names no branch if the remote's HEAD was fetched.
+_ENTRY_PATTERN = r"(?m)^([0-9a-f]+)\t[^\t]*\t(?:branch '(\S+)' of )?(.*)$"
 _MAX_PULL_REQUEST_COUNT = 20
 _LOOKUP_TIMEOUT_SECONDS = 15
 
@@ -40,27 +43,25 @@ def fetch_remote(git: Git, remote: str, target: str, *, timeout: float | None = 
 
 
 def fetch_remote_tip(
-    git: Git, remote: str, ref: str, temporary_ref_prefix: str, *, timeout: float
-) -> str | None:
+    git: Git, remote: str, ref: str, temporary_ref_prefix: str, *, timeout: float | None = None
+) -> str:
     """Return the commit of `ref` on `remote`. Its remote-tracking branch, if any, is updated."""
     temporary_ref = temporary_ref_prefix + os.urandom(6).hex()
     options = ("--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules")
     git.run("fetch", *options, "--", remote, f"+{ref}:{temporary_ref}", timeout=timeout)
-    commit = resolve_commit(git, temporary_ref)
+    commit = git.run("rev-parse", "--verify", f"{temporary_ref}^{{commit}}").text
     delete_ref(git, temporary_ref)
     return commit
 
 
-def fetch_pull_request(git: Git, remote: str, number: int, temporary_ref: str) -> str:
+def fetch_pull_request(git: Git, remote: str, number: int, temporary_ref_prefix: str) -> str:
     """Fetch the head of a GitHub or GitLab pull request and return its commit."""
     errors = []
     for template in _PULL_REQUEST_REFS:
-        refspec = f"+{template.format(number)}:{temporary_ref}"
-        result = git.run(*FETCH_ARGS, "--", remote, refspec, allowed_statuses=None)
-        if result.status == 0 and (commit := resolve_commit(git, temporary_ref)):
-            delete_ref(git, temporary_ref)
-            return commit
-        errors.append(result.stderr)
+        try:
+            return fetch_remote_tip(git, remote, template.format(number), temporary_ref_prefix)
+        except GitError as error:
+            errors.append(error.stderr)
     raise WttError(
         ErrorCode.UNKNOWN_PULL_REQUEST,
         f"Cannot fetch pull request {number} from {remote}: {errors[0]}",
@@ -127,3 +128,18 @@ def track_pushed_branch(git: Git, remote: str, commit: str, branch: str) -> None
         set_config_value(git, f"remote.{remote}.fetch", f"+{ref}*:{tracking_ref}*", append=True)
     set_config_value(git, f"branch.{branch}.remote", remote)
     set_config_value(git, f"branch.{branch}.merge", ref)
+
+
+def list_fetched_branches(git: Git, remotes: Iterable[str]) -> dict[str, str]:
+    """Return the commit of each branch, or "HEAD", that the last fetch took from `remotes`."""
+    if not (content := read_bytes_if_exists(git.git_directory / "FETCH_HEAD")):
+        return {}
+    results = (git.run("remote", "get-url", "--", name, allowed_statuses=None) for name in remotes)
+    urls = {_abbreviate_url(result.text) for result in results if result.status == 0}
+    entries = re.findall(_ENTRY_PATTERN, os.fsdecode(content))
+    return {branch or "HEAD": commit for commit, branch, url in entries if url in urls}
+
+
+def _abbreviate_url(url: str) -> str:
+    """Return `url` as git writes it to FETCH_HEAD: without credentials and without `.git`."""
+    return re.sub(r"^(\w+://)?[^/]*@", r"\1", url).rstrip("/").removesuffix(".git")

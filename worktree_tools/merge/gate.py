@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.fs import read_bytes_if_exists
-from worktree_tools.git.graph import are_commits_contained, is_commit_referenced
+from worktree_tools.git.graph import are_commits_contained
 from worktree_tools.git.merge import (
     create_commit,
     get_environment_merge_heads,
@@ -28,9 +28,9 @@ from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.journal import EventKind, record_event
 from worktree_tools.storage.paths import PROJECT_CONFIG_NAME, get_user_config_path
 lazy from worktree_tools.git.diff import diff_trees
-lazy from worktree_tools.git.fetch_head import list_fetched_branches
 lazy from worktree_tools.git.index import write_pending_commit_tree
 lazy from worktree_tools.git.reflog import ReflogAction, classify_entry, read_head_reflog
+lazy from worktree_tools.git.remotes import list_fetched_branches
 lazy from worktree_tools.merge import pass_cache, refusals
 lazy from worktree_tools.merge.check import Merge, check_merge, require_approved_checks
 lazy from worktree_tools.merge.plain_git import GitCommand, register_plain_merge
@@ -200,7 +200,7 @@ def describe_ref_update(snapshot: RepositorySnapshot, ref: str, head: str) -> Br
 def describe_push(snapshot: RepositorySnapshot, ref: str, commit: str) -> BranchUpdate | None:
     """Return the update for a push of a local commit. Other clones' pushes are direct commits."""
     update = describe_ref_update(snapshot, ref, commit)
-    return update if update and is_commit_referenced(snapshot.git, commit) else None
+    return update if update and are_commits_contained(snapshot.git, [commit], ["--all"]) else None
 
 
 def describe_transaction(

@@ -11,9 +11,8 @@ from worktree_tools.cleanup.fork_points import ForkPoint, get_fork_points
 from worktree_tools.errors import WttError
 from worktree_tools.filetree.signature import pack_stable_signature
 from worktree_tools.git.patches import DiffSpec, read_changed_files
-from worktree_tools.git.pending_statuses import PendingStatuses
 from worktree_tools.git.refs import is_null_id
-from worktree_tools.git.status import StatusEntry, read_status
+from worktree_tools.git.status import PendingStatuses, StatusEntry, read_status
 from worktree_tools.git.worktrees import Worktree, get_effective_branch, get_operation_in_progress
 from worktree_tools.hashing import hash_values
 from worktree_tools.relative_paths import list_parent_paths

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from worktree_tools.cleanup.fork_points import ForkPoint, get_fork_point
 from worktree_tools.config.settings import Workflow
 from worktree_tools.errors import ErrorCode, ParseError, WttError
-from worktree_tools.git.graph import list_commit_messages, read_unpushed_commits
+from worktree_tools.git.graph import read_unpushed_commits
+from worktree_tools.git.merge import read_commit_range
 from worktree_tools.git.refs import find_merge_base
 from worktree_tools.git.remotes import (
     fetch_remote,
@@ -156,7 +157,8 @@ def _draft_pull_request(
             remedy = f"Run `{format_wtt_command('push', '--pr', base)}` first."
             raise WttError(ErrorCode.UNKNOWN_BRANCH, message, remedy)
     start = fork_point.commit or snapshot.target_tips[-1]
-    if not (messages := list_commit_messages(snapshot.git, start, snapshot.branches[branch].tip)):
+    commits = read_commit_range(snapshot.git, start, snapshot.branches[branch].tip)
+    if not (messages := [commit.message for commit in commits if len(commit.parents) < 2]):
         message = f"{branch} has no commits of its own to open a pull request for."
         raise WttError(ErrorCode.NO_COMMITS, message, "Commit your changes first.")
     title, _, body = messages[0].partition("\n")

@@ -177,7 +177,8 @@ def _synchronize_worktree(
         return skip(SyncReason.CONFLICT, f"{message}\n{_format_remedy(request, SyncAction.REBASE)}")
     if action is SyncAction.FAST_FORWARD and fork_point.is_reverted:
         message = f"{base_name} has reverted its commits, and a sync would remove their changes."
-        return skip(SyncReason.CONFLICT, f"{message}\n{_format_remedy(request, SyncAction.MERGE)}")
+        remedy = _format_remedy(request, SyncAction.MERGE)
+        return skip(SyncReason.CONFLICT, f"{message}\n{remedy}\nThen `git revert` the revert.")
     if busy_session:
         message = f"The turn of {busy_session} is running. Wait for it to end."
         return skip(SyncReason.IN_USE, message)

@@ -1,7 +1,6 @@
 """Choose the branch of a new worktree, and the commit at which it starts."""
 
 import itertools
-import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -83,8 +82,7 @@ def build_task_branch_name(task_id: str, title: str) -> str:
 
 def fetch_pull_request_head(snapshot: RepositorySnapshot, number: int) -> str:
     """Fetch a pull request from the target's remote, and return its head commit."""
-    temporary_ref = f"{FETCH_REF_PREFIX}{os.getpid()}"
-    return fetch_pull_request(snapshot.source_git, snapshot.remote, number, temporary_ref)
+    return fetch_pull_request(snapshot.source_git, snapshot.remote, number, FETCH_REF_PREFIX)
 
 
 def _require_valid_name(snapshot: RepositorySnapshot, name: str) -> None:

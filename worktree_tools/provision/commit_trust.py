@@ -18,8 +18,7 @@ from worktree_tools.git.worktrees import Worktree
 from worktree_tools.repository import RepositorySnapshot
 lazy from worktree_tools.git import provenance
 lazy from worktree_tools.git.config import read_config_values
-lazy from worktree_tools.git.fetch_head import list_fetched_branches
-lazy from worktree_tools.git.remotes import list_remotes
+lazy from worktree_tools.git.remotes import list_fetched_branches, list_remotes
 
 # Git leaves one of these while the changes of another commit are staged.
 _PENDING_COMMIT_FILES = ("MERGE_HEAD", "MERGE_MSG", "SQUASH_MSG", "CHERRY_PICK_HEAD")

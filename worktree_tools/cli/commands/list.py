@@ -14,7 +14,7 @@ from worktree_tools.cli.output import (
     serialize_error,
 )
 from worktree_tools.errors import WttError, convert_exception
-from worktree_tools.git.pending_statuses import PendingStatuses
+from worktree_tools.git.status import PendingStatuses
 from worktree_tools.repository import RepositorySnapshot, read_repository_snapshot
 lazy from worktree_tools.cleanup.artifacts import measure_worktree
 lazy from worktree_tools.cli.console import ConsoleReporter
