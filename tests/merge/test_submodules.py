@@ -67,6 +67,11 @@ class TestObjectsOfTheMainCheckout:
         assert project.merge_for_reasons("task") == [None]
         assert not worktree.path.exists()
 
+    def test_source_needs_no_remote_named_origin(self, project, library):
+        project.run_git("-C", "library", "remote", "rename", "origin", "upstream")
+        worktree = project.create_worktree("task")
+        assert worktree.run_git("-C", "library", "remote", "get-url", "origin") == str(library.path)
+
     def test_copy_has_remote_refs_only_and_outlives_its_source(self, project):
         project.run_git("-C", "library", "branch", "private")
         copy = Checkout(project.create_worktree("task") / "library")

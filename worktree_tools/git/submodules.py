@@ -129,7 +129,11 @@ def _import_objects(git: Git, submodule: Submodule, source: Path) -> None:
     if len(urls) > 1:  # The branch has changed the URL, so it may be another repository.
         return
     if not path_exists(destination):
-        _clone_git_directory(origin, destination)
+        url = read_config_value(Git(origin.directory, origin.directory), "remote.origin.url")
+        url = url or read_config_value(Git.for_work_tree(source), f"submodule.{submodule.name}.url")
+        # A partial clone cannot serve the objects that it lacks.
+        if url and b"promisor" not in (origin.directory / "config").read_bytes():
+            _clone_git_directory(origin, destination, url)
     elif not _has_pinned_commit(git, submodule):
         refspecs = ("+refs/remotes/*:refs/remotes/*", submodule.pinned_commit)
         args = ("--quiet", "--no-recurse-submodules", "--", origin.directory, *refspecs)
@@ -150,23 +154,13 @@ def _has_pinned_commit(git: Git, submodule: Submodule) -> bool:
     return result.status == 0
 
 
-def _clone_git_directory(origin: Git, destination: Path) -> None:
-    """Create what a clone of `origin`'s own remote would be. Objects are hard links or copies."""
-    config = origin.directory / "config"
-    settings = Git(origin.directory, origin.directory)
-    url = read_config_value(settings, "remote.origin.url")
-    # A partial clone cannot serve the objects that it lacks.
-    if not url or b"promisor" in config.read_bytes():
-        return
+def _clone_git_directory(origin: Git, destination: Path, url: str) -> None:
+    """Create what a clone of `url` would be. Objects are hard links or copies from `origin`."""
     staging = Git(destination.with_name(f"{destination.name}.wtt-staging"))
     shutil.rmtree(staging.directory, ignore_errors=True)
-    has_alternates = path_exists(origin.directory / "objects/info/alternates")
-    options = (
-        "--quiet",
-        "--bare",
-        "--origin=origin",
-        *(["--dissociate"] if has_alternates else []),
-    )
+    options = ["--quiet", "--bare", "--origin=origin"]
+    if path_exists(origin.directory / "objects/info/alternates"):
+        options.append("--dissociate")
     refspec = "--config=remote.origin.fetch=+refs/remotes/*:refs/remotes/*"
     paths = (origin.directory, staging.directory)
     start_git(("-C", "/", *_LOCAL_TRANSPORT), ("clone", *options, refspec, "--", *paths)).wait()
