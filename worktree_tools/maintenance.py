@@ -1,5 +1,7 @@
 """The background worker, which prunes the trash and builds spares. It may be killed at any time."""
 
+from functools import partial
+
 from worktree_tools.fs import acquire_lock
 from worktree_tools.process.inspection import lower_own_priority
 from worktree_tools.provision.worker_control import (
@@ -39,29 +41,25 @@ def run_maintenance_round(snapshot: RepositorySnapshot, *, only_if_requested: bo
             return
         paths.worker_request.unlink(missing_ok=True)
         clear_failures(paths, BACKGROUND_WORK_SOURCE)  # A persistent failure is logged again.
+
+        def on_progress(entry_count: int) -> None:
+            wait_for_foreground_idle(paths)
+
         for run_step in (
-            _delete_installs,
-            _expire_checkpoints,
-            prune_trash,
-            _expire_databases,
-            _refill_spares,
+            partial(delete_discarded_installs, snapshot),
+            partial(expire_checkpoints, snapshot.common_directory),
+            partial(prune_trash, snapshot, on_progress),
+            partial(_expire_databases, snapshot),
+            partial(_refill_spares, snapshot, on_progress),
         ):
             try:
-                run_step(snapshot, lambda entry_count: wait_for_foreground_idle(paths))
+                run_step()
             except Exception as error:
                 log_failure(paths, BACKGROUND_WORK_SOURCE, error)
 
 
-def _expire_checkpoints(snapshot: RepositorySnapshot, on_progress: ProgressCallback) -> None:
-    expire_checkpoints(snapshot.common_directory)
-
-
-def _expire_databases(snapshot: RepositorySnapshot, on_progress: ProgressCallback) -> None:
+def _expire_databases(snapshot: RepositorySnapshot) -> None:
     expire_databases(snapshot, {e.git_directory: e.removal_time for e in load_entries(snapshot)})
-
-
-def _delete_installs(snapshot: RepositorySnapshot, on_progress: ProgressCallback) -> None:
-    delete_discarded_installs(snapshot)
 
 
 def _refill_spares(snapshot: RepositorySnapshot, on_progress: ProgressCallback) -> None:

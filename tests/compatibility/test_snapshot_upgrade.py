@@ -1,9 +1,13 @@
 """Checkpoints and trash entries of the version that kept them under refs that a push sends."""
 
+import sqlite3
+import time
+from contextlib import closing
+
 import pytest
 
 from tests.cleanup.scenarios import collect_garbage
-from tests.compatibility.test_upgrade import Installation, send_agent_event
+from tests.compatibility.test_upgrade import Installation, run_json, send_agent_event
 from tests.support import PROJECT_ROOT, Checkout, run_program, skip_or_fail
 
 RELEASE_COMMIT = "a718d03"
@@ -55,3 +59,39 @@ def test_old_checkpoints_and_trash_restore_and_are_no_longer_pushed(installation
         assert worktree.run_git("status", "--porcelain") == "AM staged\n?? draft"
         assert worktree.run_git("show", "HEAD:committed") == worktree.path.name
     repo.run_git("fsck", "--no-dangling")
+
+
+def test_old_squash_merged_entry_expires_unless_the_merge_is_reset(installation, repo):
+    repo.add_worktree("fix").commit({"fix": "1"})
+    repo.run_shell("git merge -q --squash fix; git commit -qm squashed; wtt clean")
+    repo.run("wtt", "setup", "--wait")
+    repo.wait_for_background_processes()
+    (entry,) = run_json(repo, "trash")["entries"]
+    assert entry["expires"]
+    assert not repo.run_git("branch", "--list", "fix")
+
+    installation.install_package(PROJECT_ROOT)
+    assert run_json(repo, "trash")["entries"][0]["expires"] == entry["expires"]
+    later_date = f"{int(time.time()) + 60} +0000"  # The reflog counts whole seconds.
+    repo.run("git", "reset", "-q", "--hard", "HEAD~", env={"GIT_COMMITTER_DATE": later_date})
+    assert run_json(repo, "trash")["entries"][0]["expires"] is None
+
+
+def test_old_state_database_keeps_its_sessions_leases_and_edits(installation, repo):
+    edit = {"tool_name": "Edit", "tool_input": {"file_path": str(repo / "README")}}
+    send_agent_event(repo, "UserPromptSubmit", session_id="reader", prompt="Review")
+    send_agent_event(repo, "Stop", session_id="reader")
+    send_agent_event(repo, "UserPromptSubmit", prompt="Fix the export")
+    send_agent_event(repo, "PreToolUse", **edit)
+    repo.write_files({"README": "edited"})
+    send_agent_event(repo, "PostToolUse", **edit)
+    with closing(sqlite3.connect(repo / ".git/worktree-tools/state.db")) as connection:
+        assert connection.execute("PRAGMA user_version").fetchone() == (3,)
+
+    installation.install_package(PROJECT_ROOT)
+    sessions = run_json(repo, "session", "list")["sessions"]
+    assert {session["title"] for session in sessions} == {"Review", "Fix the export"}
+    notes = send_agent_event(repo, "UserPromptSubmit", session_id="reader", prompt="Continue")
+    assert "README" in notes
+    assert "Fix the export" in notes
+    assert "deny" in send_agent_event(repo, "PreToolUse", session_id="reader", **edit)

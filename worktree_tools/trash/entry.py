@@ -149,12 +149,15 @@ def mark_entry_deleted(entry: TrashEntry) -> None:
 
 def add_unreachable_commits(snapshot: RepositorySnapshot, entry: TrashEntry) -> TrashEntry:
     """List the entry's commits as unique if no branch or tag has them now, as after a reset."""
-    commits = filter(None, (entry.head, entry.merge_commit))
-    existing = (commit for commit in commits if resolve_commit(snapshot.git, commit))
     if entry.unique_items or not entry.head:
         return entry
-    if any(is_reachable_from_refs(snapshot.git, commit) for commit in existing):
-        return entry
+    merge_commit = entry.merge_commit
+    if entry.is_merged and not merge_commit:  # An earlier format. The target had the work by then.
+        merge_commit = f"{snapshot.target_ref}@{{{int(entry.removal_time)}}}"
+    for revision in filter(None, (entry.head, merge_commit)):
+        commit = resolve_commit(snapshot.git, revision)
+        if commit and is_reachable_from_refs(snapshot.git, commit):
+            return entry
     return entry._replace(unique_items=["commits that no branch contains"])
 
 
