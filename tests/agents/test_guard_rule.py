@@ -104,6 +104,31 @@ def test_agent_is_told_once_if_no_checkpoint_can_be_recorded(repo, is_database_d
     assert send_in_process(agent, "PreToolUse", **call)[0] == {}
 
 
+@pytest.mark.parametrize("damaged_path", [".git/worktree-tools/state.db", ".worktree-tools.toml"])
+def test_guards_apply_while_the_state_or_the_config_is_damaged(repo, damaged_path):
+    agent = HookClient(repo.add_worktree("fix"), "s")
+    repo.write_files({damaged_path: "[[ damaged" * 100})
+
+    def is_refused(command):
+        response = send_in_process(agent, "PreToolUse", **agent.build_shell_call(command))[0]
+        return "permissionDecision" in response
+
+    assert is_refused("git update-ref refs/heads/main HEAD")
+    for _ in range(2):
+        assert is_refused(f"rm {repo.path}/README")
+        assert is_refused("WTT_SKIP=1 wtt merge")
+    assert not is_refused("rm README")
+
+
+def test_moving_the_branch_of_another_worktree_is_refused(repo):
+    repo.add_worktree("other")
+    agent = HookClient(repo.add_worktree("fix"), "s")
+    for template in ("update-ref -m why refs/heads/{} HEAD", "checkout -B {}", "switch -C {}"):
+        assert not agent.is_command_allowed(f"git {template.format('other')}")
+        assert agent.is_command_allowed(f"git {template.format('fix')}")
+        assert agent.is_command_allowed(f"git {template.format('unused')}")
+
+
 def test_edit_of_ignored_or_moved_file_can_be_undone(repo, tmp_path):
     repo.commit({".gitignore": "scratch/\n"})
     repo.write_files({"scratch/notes": "ignored", "../precious": "moved"})

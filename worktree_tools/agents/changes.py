@@ -69,9 +69,8 @@ def record_unsaved_content(scope: SessionScope, session_id: str, path: Path) -> 
     It does if it may hold uncommitted content that the session's edit tool did not write.
     """
     store, relative_path = scope.store, path.relative_to(scope.directory)
-    if not (
-        scope.git_directory and (signature := read_signature(scope.directory, str(relative_path)))
-    ):
+    signature = read_signature(scope.directory, str(relative_path))
+    if not (scope.git_directory and signature):
         return False
     baseline, change_time = store.load_baseline(session_id), parse_ctime(signature)
     edits = store.list_file_edits(scope.directory, str(relative_path))
@@ -117,13 +116,11 @@ def record_command_outputs(
     # While an arbitrary program runs, a user may save one of those files too.
     if any(access < programs.Access.WRITES for _, access in targets):
         return
-    prefix = f"{scope.directory}/"
     with scope.store.database.begin_transaction():
         for path, _ in targets[:_MAX_OUTPUT_COUNT]:
-            if str(path).startswith(prefix) and not path.is_dir():
-                change_time = find_change_time(
-                    scope.directory, str(path)[len(prefix) :], start_time
-                )
+            if path.is_relative_to(scope.directory) and not path.is_dir():
+                relative_path = str(path.relative_to(scope.directory))
+                change_time = find_change_time(scope.directory, relative_path, start_time)
                 if change_time >= start_time - CLOCK_TICK_SECONDS:
                     record_edit(scope, session_id, path, change_time)
 

@@ -5,6 +5,7 @@ Nothing here changes any state. The order of the checks, and their effects, are 
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from worktree_tools.agents.sessions import (
     map_paths_to_scopes,
     resolve_path,
 )
+from worktree_tools.errors import WttError
 from worktree_tools.fs import read_bytes_if_exists
 from worktree_tools.storage.paths import PROJECT_CONFIG_NAME, RepositoryPaths, get_user_config_path
 from worktree_tools.storage.sessions import Session, quote_text
@@ -196,8 +198,9 @@ def check_confinement(
             )
             if access < min_access or is_shared:
                 continue
-            if not own_scope.repository.read_snapshot().config.confine_agents:
-                break
+            with suppress(WttError):  # The default applies while the config is invalid.
+                if not own_scope.repository.read_snapshot().config.confine_agents:
+                    break
             return (
                 f"Not run: it {'would' if access >= Access.WRITES else 'may'} write to "
                 f"{quote_text(path)}, which is in another checkout of this repository. "

@@ -45,8 +45,7 @@ lazy from worktree_tools.agents import (
     turns,
     worktree_hooks,
 )
-lazy from worktree_tools.agents.programs import Access, is_read_only
-lazy from worktree_tools.agents.shell import parse_command_line
+lazy from worktree_tools.agents.programs import Access
 lazy from worktree_tools.storage.logs import diagnose_exception, log_failure
 
 _REPEAT_TIMEOUT_SECONDS = 3600
@@ -97,7 +96,7 @@ def handle_hook(agent_name: str, data: bytes) -> HookResponse:
         stdout = adapter.empty_response if adapter else ""
         if adapter and caller and call and event is AgentEvent.BEFORE_TOOL:
             with suppress(Exception):  # The first failure is the one to report.
-                if decision := _checkpoint_unguarded_command(caller, call):
+                if decision := _guard_call_after_failure(caller, call, error):
                     stdout = json.dumps(adapter.build_decision_response(decision))
         # The worktree hooks replace the agent's own action, so it must learn of their failure.
         return HookResponse(stdout, f"worktree-tools: {error}", int(event in WORKTREE_EVENTS))
@@ -250,22 +249,27 @@ def _record_checkpoints(
 def _start_checkpoints(
     caller: HookCaller, call: ToolCall, session_id: str, descriptions: dict[SessionScope, str]
 ) -> str | None:
-    checkouts = {scope: text for scope, text in descriptions.items() if scope.git_directory}
-    failures = [
-        checkpointing.start_command(s.git, text, session_id) for s, text in checkouts.items()
-    ]
-    reason = " ".join(filter(None, failures))
-    return _record_first_refusal(
-        caller, call, reason and f"Not run, this once. {reason}", "checkpoint"
-    )
+    checkouts = [scope for scope in descriptions if scope.git_directory]
+    failures = (checkpointing.start_command(c.git, descriptions[c], session_id) for c in checkouts)
+    if reason := " ".join(filter(None, failures)):
+        return _record_first_refusal(caller, call, f"Not run, this once. {reason}", "checkpoint")
+    return None
 
 
-def _checkpoint_unguarded_command(caller: HookCaller, call: ToolCall) -> PermissionDecision | None:
-    """After a failure of the guards, such as a full disk, still record a checkpoint or say so."""
-    if not call.command or all(map(is_read_only, parse_command_line(call.command, call.directory))):
-        return None
-    descriptions = dict.fromkeys(list_checkouts(caller.scope), call.command)
+def _guard_call_after_failure(
+    caller: HookCaller, call: ToolCall, error: WttError
+) -> PermissionDecision | None:
+    """Run the guards without the stored state. If they fail again, checkpoint and refuse once."""
+    checkouts = list_checkouts(caller.scope)
+    with suppress(Exception):
+        for store in {open_user_store(), *(checkout.store for checkout in checkouts)}:
+            store.database.switch_to_memory()
+        context = record_session_activity(caller, Activity.WORKING)
+        return _guard_and_start_call(context, call) if context else None
+    descriptions = dict.fromkeys(checkouts, call.command or "an edit")
     reason = _start_checkpoints(caller, call, caller.conversation_id, descriptions)
+    failure = f"Not run, this once. The guards could not check this call: {error.message}"
+    reason = reason or _record_first_refusal(caller, call, failure, "checkpoint")
     return PermissionDecision(Permission.DENY, reason) if reason else None
 
 

@@ -136,11 +136,8 @@ def _collect_scope_notes(session: Session, scope: SessionScope, peek: bool) -> l
             return []  # A concurrent hook of this session has delivered them.
         if not (peek and stored_baseline):
             store.save_baseline(session.id, new_baseline)
-        if (
-            head
-            and (switch := changes.record_head(scope, session.id, head, peek=peek))
-            and baseline
-        ):
+        switch = changes.record_head(scope, session.id, head, peek=peek) if head else None
+        if switch and baseline:
             old_name, new_name = (head.branch or head.commit for head in switch)
             message = messages.format_branch_switch(scope, *switch)
             notes.insert(0, Note(NoteKind.BRANCH, message, {"from": old_name, "to": new_name}))

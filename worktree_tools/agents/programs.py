@@ -26,6 +26,7 @@ _READERS = """: [ [[ basename bat break cat cmp column comm continue cut df diff
     egrep exit false fgrep fold grep head hexdump id jq less ls lsof md5sum nl nproc od paste pgrep
     printenv printf ps pwd readlink realpath return rev seq set sha1sum sha256sum shasum sleep stat
     strings tac tail test tr true type uname unset wait wc which whoami"""
+_FILTERS = "awk cat cut grep head sed sort tail tr"  # A path in their input may be in their output.
 _TOOLCHAINS = """bun cargo clang cmake composer deno docker gcc gh git glab go java make mypy node
     npm php pip pip3 pnpm poetry pytest python python3 ruby ruff rustc tsc uv wtt yarn"""
 # A program below only reads if its arguments, each followed by a space, match the pattern...
@@ -83,6 +84,7 @@ _FILE_PROGRAMS = "chmod cp install ln mkdir mv rm rmdir rsync tee touch truncate
 # These change what all checkouts share, and no checkout's files, index or HEAD.
 _GIT_SHARED_STATE_COMMANDS = ("branch", "config", "fetch", "push", "remote", "tag", "worktree")
 _GIT_VALUE_OPTIONS = ("-C", "-c", "--git-dir", "--work-tree", "--config-env", "--namespace")
+_REV_PARSE_OPTIONS = ("--git-common-dir", "--git-dir", "--show-toplevel")
 _QUOTED_PATH = r"""['"]((?:\.\.)?/[^'"\n]++)(?=['"])"""
 # Programs that run their operands as a command, with their options that take a value.
 _WRAPPERS = frozendict(
@@ -251,14 +253,9 @@ def predict_outputs(command: SimpleCommand) -> list[str]:
                 return [os.path.dirname(path.rstrip("/")) or "."]
             case ("realpath" | "readlink", path) if UNKNOWN not in path:
                 return [str(resolve_operand(directory, path))]
-            case (
-                "git",
-                "rev-parse",
-                *_,
-                "--git-common-dir" | "--git-dir" | "--show-toplevel" as option,
-            ):
+            case ("git", "rev-parse", *_, option) if option in _REV_PARSE_OPTIONS:
                 paths = find_plain_work_tree(directory) or read_repository_paths(directory)
-                return [str(paths[{"--git-common-dir": 0, "--git-dir": 1}.get(option, -1)])]
+                return [str(paths[min(_REV_PARSE_OPTIONS.index(option), len(paths) - 1)])]
             case ("git", "worktree", "list", *_):
                 return _list_worktree_paths(directory)
             case ("wtt", "path", name) if UNKNOWN not in name:
@@ -267,18 +264,7 @@ def predict_outputs(command: SimpleCommand) -> list[str]:
                 paths = [directory / word for word in words[:100] if UNKNOWN not in word]
                 if found_paths := list(filter(os.path.exists, paths)):
                     return [f"{p}/{UNKNOWN}" if os.path.isdir(p) else str(p) for p in found_paths]
-    is_filter = command.program in (
-        "awk",
-        "cat",
-        "cut",
-        "grep",
-        "head",
-        "sed",
-        "sort",
-        "tail",
-        "tr",
-    )
-    return [command.stdin if is_filter else UNKNOWN]
+    return [command.stdin if command.program in _FILTERS.split() else UNKNOWN]
 
 
 def is_read_only(command: SimpleCommand) -> bool:
@@ -404,11 +390,26 @@ def _list_git_targets(git: GitInvocation) -> list[Target]:
         git.subcommand == "checkout" and "--" in git.args
     ):
         targets += _resolve_targets(git.directory, operands, Access.WRITES)
+    if branches := list_forced_branches(git):
+        with suppress(WttError, OSError):
+            worktrees = read_repository_snapshot(git.directory).worktrees
+            targets += [Target(w.path, Access.WRITES) for w in worktrees if w.branch in branches]
     flags = "".join(arg for arg in git.args if arg.startswith("-"))
     if git.subcommand == "clean" and flags.count("f") > 1:  # It also deletes nested worktrees.
         paths = map(Path, _list_worktree_paths(git.directory))
         targets += [Target(path, Access.REMOVES) for path in paths if git.directory in path.parents]
     return targets + [Target(_find_work_tree(path), Access.WRITES) for path in git.repository_paths]
+
+
+def list_forced_branches(git: GitInvocation) -> list[str]:
+    """Return the branches that git may move even while another worktree has them checked out."""
+    if git.subcommand in ("checkout", "switch"):
+        return _list_option_values(git.args, "-B|-C|--force-create")
+    if git.subcommand != "update-ref":
+        return []
+    messages = _list_option_values(git.args, "-m")
+    refs = [operand for operand in list_operands(git.args) if operand not in messages]
+    return [ref.removeprefix("refs/heads/") for ref in refs[:1]]
 
 
 def _find_work_tree(path: Path) -> Path:

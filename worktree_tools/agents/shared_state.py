@@ -11,6 +11,7 @@ from worktree_tools.agents.programs import (
     GitInvocation,
     SimpleCommand,
     Target,
+    list_forced_branches,
     list_operands,
     parse_git_invocation,
     parse_wtt_args,
@@ -121,10 +122,8 @@ def _moves_target(git: GitInvocation, snapshot: RepositorySnapshot, branch: str 
         )
 
     match git.subcommand, *operands:
-        case ("update-ref", *names):
-            return "--stdin" in options or any(
-                map(is_target, names[: 2 if "-m" in git.args else 1])
-            )
+        case ("update-ref", *_):
+            return "--stdin" in options or any(map(is_target, list_forced_branches(git)))
         case ("symbolic-ref", name, _):
             return name == snapshot.target_ref
         case ("reset", revision):
@@ -132,9 +131,8 @@ def _moves_target(git: GitInvocation, snapshot: RepositorySnapshot, branch: str 
         case ("branch", *names) if re.search(r"(?<!\S)(-\w*[dDM]|--delete)", options):
             return target in names and not ("-M" in options and names == [branch])
         case ("branch" | "checkout" | "switch", name, *start):
-            has_force = re.search(
-                r"-f" if git.subcommand == "branch" else r"-[BC]|--force-c", options
-            )
+            force_pattern = "-f" if git.subcommand == "branch" else "-[BC]|--force-c"
+            has_force = re.search(force_pattern, options)
             return bool(has_force) and name == target and is_other_work("".join(start[:1]))
         case ("fetch" | "push", *names):
             is_push = git.subcommand == "push"
@@ -158,11 +156,7 @@ def find_protected_path_effect(
     """Like `find_protected_effect`, for the files of the gate and the trash."""
     removed_paths = [target.path for target in targets if target.access is Access.REMOVES]
     removed_directories = list(filter(os.path.isdir, removed_paths))
-    trash = RootPaths(Path()).trash_directory
-    if any(f"/{trash}/" in f"{path}/" for path in removed_paths) or any(
-        any(((path.parent if path.name == PRIVATE_DIRECTORY_NAME else path) / trash).glob("*"))
-        for path in removed_directories
-    ):
+    if any(map(_is_trash_removed_with, removed_paths)):
         return _EMPTIES_TRASH
     gate_paths, hook_directories = [get_user_config_path().parent], []
     for scope in checkouts:
@@ -174,10 +168,8 @@ def find_protected_path_effect(
         may_remove_hooks = removed_paths and scope.directory not in removed_paths
         if may_remove_hooks and (value := read_config_value(scope.git, "core.hooksPath")):
             hook_directories.append(scope.directory / Path(value).expanduser())
-        if any(
-            p.is_relative_to(RepositoryPaths(scope.common_directory).snapshot_directory)
-            for p in removed_directories
-        ):
+        snapshot_directory = RepositoryPaths(scope.common_directory).snapshot_directory
+        if any(path.is_relative_to(snapshot_directory) for path in removed_directories):
             return "would permanently delete the checkpoints of `wtt undo`"
     gate_prefixes = tuple(f"{path}/" for path in gate_paths)
     hook_prefixes = tuple(f"{path}/" for path in hook_directories)
@@ -195,6 +187,13 @@ def find_protected_path_effect(
         elif access is not Access.WRITES and prefix in hook_prefixes:
             return _DISABLES_CHECKS
     return None
+
+
+def _is_trash_removed_with(path: Path) -> bool:
+    """Return whether `path` is in the trash, or is a directory that holds trash entries."""
+    trash = RootPaths(Path()).trash_directory
+    root = path.parent if path.name == PRIVATE_DIRECTORY_NAME else path
+    return f"/{trash}/" in f"{path}/" or (os.path.isdir(path) and any((root / trash).glob("*")))
 
 
 def check_stash(commands: Sequence[SimpleCommand]) -> str | None:

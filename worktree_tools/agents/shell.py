@@ -77,9 +77,8 @@ class _Pass:
 
 def parse_command_line(text: str, directory: Path) -> list[SimpleCommand]:
     """Return the simple commands in order. The last is empty, and has the shell's final state."""
-    text = re.sub(
-        r"[\ud800-\udc7f\udd00-\udfff]", "?", text
-    )  # JSON allows these, and no path does.
+    # JSON allows these lone surrogates, and no path does.
+    text = re.sub(r"[\ud800-\udc7f\udd00-\udfff]", "?", text)
     commands: list[SimpleCommand] = []
     current_pass, pass_count = _Pass(0, 0), 1
     while current_pass.index < min(pass_count, _MAX_PASS_COUNT):
@@ -142,11 +141,9 @@ class _Parser:
         while words[:3:2] != ["case", "in"]:
             self._consume(_BLANKS)
             is_in_test = words[:1] == ["[["] and words[-1] != "]]"
-            if (
-                self._consume(r"[&|()<>\n]")
-                if is_in_test
-                else not words and self._consume(_NON_COMMAND)
-            ):
+            if is_in_test and self._consume(r"[&|()<>\n]"):
+                continue
+            if not words and self._consume(_NON_COMMAND):
                 continue
             if match := self._consume(_OPERATOR):
                 operator = match[0]
@@ -175,10 +172,8 @@ class _Parser:
             if self._position != self._here_documents[0]:
                 raise _UnsupportedSyntaxError
             self._position, self._here_documents = self._here_documents[1], None
-        directory = self._shell.directory
-        return SimpleCommand(
-            directory, tuple(words), variables, tuple(output_paths), stdin
-        ), operator
+        command = SimpleCommand(self._shell.directory, tuple(words), variables, tuple(output_paths))
+        return command._replace(stdin=stdin), operator
 
     def _evaluate_command(self, command: SimpleCommand, *, must_succeed: bool) -> str:
         """Record `command` or apply it to the shell, and return its predicted output."""
@@ -197,11 +192,8 @@ class _Parser:
                 case ("cd" | "pushd" | "popd", *_):
                     self._change_directory(inner, must_succeed)
                 case _ if (script := inner.find_shell_script()) is not None:
-                    child = (
-                        shell
-                        if inner.program == "eval"
-                        else _Shell(inner.directory, inner.variables)
-                    )
+                    is_eval = inner.program == "eval"
+                    child = shell if is_eval else _Shell(inner.directory, inner.variables)
                     output = _Parser(script, child, self._pass).parse_list()
                 case _:
                     assignments = sorted(inner.variables.items() - shell.variables.items())
@@ -294,9 +286,8 @@ class _Parser:
         shell = self._shell
         if prefix == "`":
             script = re.sub(r"\\([$`\\])", r"\1", self._require(r"(?s)((?:[^`\\]|\\.)*+)`")[1])
-            value = _Parser(
-                script, _Shell(shell.directory, shell.variables), self._pass
-            ).parse_list()
+            subshell = _Shell(shell.directory, shell.variables)
+            value = _Parser(script, subshell, self._pass).parse_list()
         elif match := self._consume(_PARAMETER):
             value = self._get_variable(match[1]) if match[1] else UNKNOWN
         elif self._consume(r"\("):

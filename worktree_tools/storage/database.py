@@ -74,6 +74,14 @@ class Database:
 
     __del__ = close
 
+    def switch_to_memory(self) -> None:
+        """Continue with an empty database that is not saved, and leave the file as it is."""
+        self.close()
+        self._connection = sqlite3.connect(":memory:", isolation_level=None)
+        self._connection.row_factory = sqlite3.Row
+        self._migrate(self._connection)
+        self._retry_time, self.is_in_memory = 0.0, True
+
     def _connect(self) -> sqlite3.Connection:
         directory = self.paths.state_directory
         is_writable = os.access(next(filter(path_exists, (directory, *directory.parents))), os.W_OK)

@@ -431,9 +431,7 @@ class SessionStore:
             self._update_index(_ADD_TO_INDEX, session_id)
 
     def _update_index(self, sql: str, session_id: str) -> None:
-        with suppress(
-            WttError, OSError
-        ):  # An unusable HOME disables only the search of other stores.
+        with suppress(WttError, OSError):  # This disables only the search of other stores.
             open_user_store()._execute(sql, session_id, self.state_directory)
 
     def _select_edits(self, clause: str, *parameters: object) -> list[Edit]:
