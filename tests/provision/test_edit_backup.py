@@ -2,6 +2,7 @@
 
 from tests.cleanup.scenarios import get_unprivileged_wtt
 from tests.provision.results import is_ready, read_version, set_scripts
+from tests.snapshots.commands import run_command
 from tests.support import Checkout
 
 
@@ -123,3 +124,26 @@ def test_rebuilt_output_is_kept_once_and_undo_restores_only_the_lost_files(repo)
     worktree.write_files({"later": "mine"})
     worktree.run_wtt(*finding["message"].split("`")[1].split()[1:])
     assert [(worktree / path).read_text() for path in ("out/a", "later")] == ["3", "mine"]
+
+
+def test_files_over_the_checkpoint_limits_are_backed_up_only_if_they_are_lost(repo):
+    command = "echo new > large; rm -rf data; head -c 51M /dev/zero > output"
+    repo.configure(f'[worktree]\nsetup = ["{command}"]')
+    repo.commit({".gitignore": "data/\noutput\n"})
+    worktree = repo.create_worktree("fix")
+    worktree.run_shell(
+        "truncate -s 51M large untouched; mkdir data; cd data; seq 5100 | xargs touch"
+    )
+    worktree.run_wtt("setup", "--rerun")
+    (directory,) = worktree.path.glob(".wtt-backup/*/")
+    assert sorted(path.name for path in directory.iterdir()) == ["data", "large"]
+    assert (directory / "large").stat().st_size == 51 << 20
+    assert len(list((directory / "data").iterdir())) == 5100
+
+
+def test_undo_reinstalls_the_dependencies_of_the_main_checkout(npm_app):
+    npm_app.run_wtt("install")
+    run_command(npm_app, "git clean -qfdx")
+    assert npm_app.run_json("undo")["unrestored"] == []
+    assert read_version(npm_app) == "1.0.0"
+    assert npm_app.run_git("status", "--porcelain") == ""

@@ -1,7 +1,11 @@
 import os
 import random
 import shutil
+import sqlite3
+import subprocess
+import sys
 import time
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -130,14 +134,17 @@ def test_checkpoints_follow_worktree_into_trash_and_back(repo):
 
 def test_file_over_size_limit_is_named_and_never_deleted(repo):
     (repo / "before.bin").write_bytes(bytes(MAX_FILE_BYTES + 1))
+    time.sleep(0.05)  # Longer than a tick of the clock for file timestamps.
     record_checkpoint(repo)
     shutil.copy(repo / "before.bin", repo / "after.bin")
     shutil.copy(repo / "before.bin", repo / "committed.bin")
     repo.run_shell("git add committed.bin; git commit -qm large")
     assert repo.run_json("undo", "--list")["checkpoints"][0]["omitted"] == ["before.bin"]
     unrestored_paths = repo.run_json("undo")["unrestored"]
-    assert unrestored_paths == ["after.bin", "before.bin", "committed.bin"]
-    assert all((repo / path).exists() for path in unrestored_paths)
+    assert unrestored_paths == ["after.bin", "committed.bin"]
+    assert all((repo / path).exists() for path in [*unrestored_paths, "before.bin"])
+    run_command(repo, "echo 1 >> before.bin; rm after.bin")
+    assert repo.run_json("undo")["unrestored"] == ["after.bin", "before.bin"]
 
 
 def test_undo_keeps_ignored_files_when_command_changed_ignore_rules(repo):
@@ -301,12 +308,110 @@ def test_undo_restores_submodule_pin_and_edited_submodule_file(repo, tmp_path):
     assert [(repo / "library" / name).read_text() for name in ("version", "notes")] == ["2", "mine"]
 
 
-def test_undo_restores_sqlite_database_without_a_later_log(repo):
+@pytest.mark.parametrize(
+    "command",
+    [
+        "echo other > README; rm .gitignore; git add -A",
+        "git clean -qfx",
+        "cd ..; git rm -qf 'my lib'",
+        "git stash -qa && git stash drop -q",
+    ],
+)
+@pytest.mark.parametrize("has_changes", [False, True])
+def test_undo_restores_the_files_of_a_submodule(repo, tmp_path, command, has_changes):
+    library = Checkout.init(tmp_path / "library")
+    library.commit({".gitignore": ".env\n"})
+    repo.run_git("-c", "protocol.file.allow=always", "submodule", "add", library, "my lib")
+    repo.commit()
+    submodule = Checkout(repo / "my lib")
+    submodule.run_shell("echo 1 > .env; echo 1 > staged; git add staged" if has_changes else ":")
+    submodule.write_files({".env": "A=1"})
+    expected_files = read_exact_state(submodule)[0]
+    run_command(repo, f"cd 'my lib'; {command}")
+    undo(repo)
+    assert read_exact_state(submodule)[0] == expected_files
+
+
+def run_sql(repo, statement):
+    with closing(sqlite3.connect(repo / "dev.db", isolation_level=None)) as connection:
+        return connection.execute(statement).fetchall()
+
+
+@contextmanager
+def start_sqlite_writer(repo, script):
+    """Run `script` in another process, with the connection `db`, and kill it after the block."""
+    prefix = "import sqlite3, time; db = sqlite3.connect('dev.db', isolation_level=None)\n"
+    command = [sys.executable, "-uc", f"{prefix}{script}\ntime.sleep(600)"]
+    with subprocess.Popen(command, cwd=repo.path, stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline()
+            yield
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("locking_mode", ["NORMAL", "EXCLUSIVE"])
+def test_undo_restores_the_log_of_a_database_and_removes_a_later_log(repo, locking_mode):
     repo.commit({".gitignore": "dev.db*\n"})
-    repo.write_files({"dev.db": "before"})
-    run_command(repo, "echo after > dev.db; echo after > dev.db-wal")
-    assert undo(repo)["deleted"] == ["dev.db-wal"]
-    assert (repo / "dev.db").read_text() == "before"
+    setup = f"PRAGMA locking_mode = {locking_mode}; PRAGMA journal_mode = WAL"
+    script = f"db.executescript('{setup}; CREATE TABLE t AS SELECT 1'); print()"
+    with start_sqlite_writer(repo, script):
+        assert list(record_checkpoint(repo).state.files) == ["dev.db"]
+    with start_sqlite_writer(repo, "db.execute('DELETE FROM t'); print()"):
+        pass
+    undo(repo)
+    assert run_sql(repo, "SELECT * FROM t") == [(1,)]
+    undo(repo)
+    assert run_sql(repo, "SELECT * FROM t") == []
+
+
+@pytest.mark.parametrize("journal_mode", ["WAL", "DELETE"])
+def test_checkpoint_of_a_database_that_is_being_written_is_consistent(repo, journal_mode):
+    repo.commit({".gitignore": "dev.db*\n"})
+    script = f"""
+db.executescript("PRAGMA journal_mode = {journal_mode}; PRAGMA synchronous = OFF")
+db.execute("CREATE TABLE t (n, padding)")
+db.executemany("INSERT INTO t VALUES (0, zeroblob(4000))", [()] * 500)
+print()
+while True:
+    db.execute("UPDATE t SET n = n + 1")
+    time.sleep(0.005)
+"""
+    with start_sqlite_writer(repo, script):
+        checkpoints = [record_checkpoint(repo) for _ in range(3)]
+    for checkpoint in checkpoints:
+        undo(repo, "--to", str(checkpoint.id))
+        assert run_sql(repo, "SELECT count(*), count(DISTINCT n) FROM t") == [(500, 1)]
+
+
+def test_undo_keeps_a_later_edit_that_was_staged(repo):
+    repo.commit({"long": "".join(f"{n}\n" for n in range(20))})
+    repo.run_shell("sed -i 's/^1$/mine/' long")
+    run_command(repo, "git reset -q --hard")
+    repo.run_shell("sed -i 's/^18$/later/' long; git add long")
+    assert undo(repo)["replaced"] == ["long"]
+    assert {"mine", "later"} <= set((repo / "long").read_text().split())
+
+
+def test_undo_keeps_later_commits_on_a_detached_head(repo):
+    repo.run_git("checkout", "-q", "--detach")
+    run_command(repo, "git commit -q --allow-empty -m agent")
+    repo.commit({"later": "later"})
+    assert "HEAD was at" in repo.run_wtt("undo").stdout
+    assert repo.run_git("show", "HEAD:later") == "later"
+
+
+def test_undo_restores_a_private_directory_as_private(repo):
+    repo.run_shell("mkdir -m 700 keys; mkdir keys/old; echo 1 > keys/old/key")
+    run_command(repo, "rm -r keys")
+    undo(repo)
+    assert (repo / "keys").stat().st_mode & 0o777 == 0o700
+
+
+def test_checkpoint_omits_a_nested_worktree_whatever_the_path_of_the_repository(tmp_path):
+    repo = Checkout.init(tmp_path / "modules/app")
+    repo.run_git("worktree", "add", "-q", "nested")
+    assert record_checkpoint(repo).state.files == {}
 
 
 def test_write_to_a_replaced_file_is_restorable(repo):
@@ -375,3 +480,14 @@ def test_agent_is_told_when_no_checkpoint_can_be_recorded(small_disk, tmp_path):
     with fill_disk(repo.path.parent, 10**5):
         message = start_command(Git.for_work_tree(repo.path), "git clean -f", "session")
     assert "No checkpoint could be recorded" in message
+
+
+def test_undo_recreates_a_sparse_worktree_as_sparse(repo):
+    repo.commit({"my api/code": "1", "web/code": "1"})
+    worktree = Checkout(repo.run_json("new", "fix", "--sparse", "my api")["path"])
+    worktree.write_files({"my api/code": "2"})
+    record_checkpoint(worktree)
+    repo.run_git("worktree", "remove", "--force", worktree.path)
+    undo(repo, "fix")
+    assert worktree.run_git("diff", "HEAD", "--name-only") == "my api/code"
+    assert not (worktree / "web").exists()

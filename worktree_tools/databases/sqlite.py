@@ -11,15 +11,13 @@ lazy import sqlite3
 from worktree_tools.filetree.sqlite_files import SIDECAR_SUFFIXES
 from worktree_tools.fs import path_exists
 
-_LOCK_TIMEOUT_SECONDS = 30
 
-
-def copy_sqlite_file(source: Path, destination: Path) -> None:
+def copy_sqlite_file(source: Path, destination: Path, timeout_seconds: float = 30) -> None:
     """Replace `destination` with the committed state of `source`, or raise `OSError`.
 
     The copy is one file: it includes the transactions in the write-ahead log of `source`.
     """
-    source, deadline = source.resolve(), time.monotonic() + _LOCK_TIMEOUT_SECONDS
+    source, deadline = source.resolve(), time.monotonic() + timeout_seconds
 
     def check_deadline(status: int, remaining_page_count: int, page_count: int) -> None:
         # The backup retries without limit while a writer has locked the file.

@@ -70,8 +70,10 @@ def _parse_index_state(git: Git, result: GitResult) -> IndexState:
                 state.deleted_paths.append(path)
             elif code[1] != "." and file_mode != "160000":
                 state.modified_paths.append(path)
-            state.moved_submodule_paths.extend([path] if submodule[1] == "C" else [])
-            state.dirty_submodule_paths.extend([path] if submodule[2:] != ".." else [])
+            if submodule[1] == "C":
+                state.moved_submodule_paths.append(path)
+            if submodule[2:] != "..":
+                state.dirty_submodule_paths.append(path)
         elif field[0] == "u":
             _, _, submodule, *values, path = field.split(" ", 10)
             sides = enumerate(zip(values[:3], values[4:], strict=True), 1)
@@ -118,6 +120,14 @@ def export_index_paths(git: Git, paths: Iterable[str], output_directory: Path) -
     """Write the content that `paths` have in the index to `output_directory`, with filters."""
     options = (f"--prefix={output_directory}/", "--ignore-skip-worktree-bits", "-z", "--stdin")
     git.run("checkout-index", *options, stdin=encode_fields(paths))
+
+
+def reset_absent_files(git: Git, paths: Sequence[str]) -> None:
+    """Reset the index entries of `paths`, and write those files of HEAD that do not exist."""
+    stdin = encode_fields(paths)
+    options = ("--quiet", "--pathspec-from-file=-", "--pathspec-file-nul")
+    git.run("--literal-pathspecs", "reset", *options, stdin=stdin)
+    git.run("checkout-index", "--quiet", "-u", "-z", "--stdin", stdin=stdin, allowed_statuses=None)
 
 
 def read_filtered_blob(git: Git, name: str, path: str) -> bytes | None:

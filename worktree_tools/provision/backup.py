@@ -1,36 +1,41 @@
 """Keeping the local files that an install, a script or a setup command overwrites or deletes."""
 
-import itertools
+import os
+import stat
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from enum import StrEnum
+from pathlib import Path
 from typing import NamedTuple
 
+from worktree_tools.databases.sqlite import copy_sqlite_file
 from worktree_tools.errors import WttError, convert_exception
 from worktree_tools.filetree.removal import remove_tree
+from worktree_tools.filetree.signature import pack_signature
+from worktree_tools.filetree.sqlite_files import is_sqlite_file
 from worktree_tools.formatting import format_truncated_list
 from worktree_tools.fs import (
     acquire_lock,
     create_ignored_directory,
     is_directory,
-    read_ctime_ns,
+    list_directory,
+    path_exists,
     remove_empty_parents,
 )
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.provision.metadata import SetupRecord, load_setup_record
-from worktree_tools.provision.reproducibility import DependencyComparer, is_reproducible
+from worktree_tools.provision.reproducibility import (
+    DependencyComparer,
+    has_same_content,
+    is_reproducible,
+)
 from worktree_tools.relative_paths import list_parent_paths
 from worktree_tools.repository import RepositorySnapshot
-from worktree_tools.snapshots.capture import capture_work_state
-from worktree_tools.snapshots.store import (
-    Checkpoint,
-    CheckpointStore,
-    WorkState,
-    open_store,
-)
+from worktree_tools.snapshots.capture import capture_files, capture_work_state, list_unsaved_paths
+from worktree_tools.snapshots.store import Checkpoint, FileVersion, WorkState, open_store
 from worktree_tools.storage import records
 from worktree_tools.storage.paths import BACKUP_DIRECTORY_NAME, WorktreePaths
 
@@ -40,11 +45,13 @@ class BackupErrorCode(StrEnum):
 
 
 class _WrittenFiles(NamedTuple):
-    digests: Mapping[str, str]  # The content with which earlier commands left their output.
+    versions: Mapping[str, str]  # The digests or signatures of earlier commands' output.
 
 
 _WRITTEN_FILES_FORMAT = records.RecordFormat(
-    records.define_record(_WrittenFiles, digests=("files", records.define_mapping(records.STRING))),
+    records.define_record(
+        _WrittenFiles, versions=("files", records.define_mapping(records.STRING))
+    ),
     version=1,
 )
 
@@ -54,7 +61,7 @@ def back_up_local_files(
     snapshot: RepositorySnapshot,
     worktree: Worktree,
     command: str,
-    dependency_paths: Callable[[], Iterable[str]],
+    dependency_paths: Iterable[str],
     findings: list[Finding],
 ) -> Iterator[None]:
     """Record a checkpoint before the block, and afterwards reduce it to the files that were lost.
@@ -63,116 +70,155 @@ def back_up_local_files(
     that names the lost files is appended to `findings`. Raise `WttError` before the block if no
     checkpoint can be recorded.
     """
-    git, root, paths = worktree.git, worktree.path, WorktreePaths(worktree.git_directory)
-    comparer, edited_paths = DependencyComparer(snapshot, root, root, paths), set[str]()
     try:
-        store = open_store(git)
-        with acquire_lock(store.lock_path):
-            before = capture_work_state(git, store)
-            directories = {*before.dependency_paths, *dependency_paths()}
-            for directory in directories:
-                if is_directory(root / directory, follow_symlinks=False):
-                    with suppress(PermissionError):
-                        changes = comparer.compare_directory(directory, verify_source=False)
-                        edited_paths.update(f"{directory}/{p}" for p in changes.modified_files)
-            if edited_paths:
-                before = capture_work_state(git, store, extra_paths=edited_paths)
-            backup = Checkpoint(0, time.time(), command, before, path=root, is_backup=True)
-            backup = store.add_checkpoint(backup)
+        backup = _Backup(snapshot, worktree, command, dependency_paths)
     except (WttError, OSError) as error:
         cause = convert_exception(error).message
         message = f"{command} was not run, because local files could not be backed up: {cause}"
-        remedy = f"Fix the cause, then run `{format_wtt_command('setup', root)}`."
+        remedy = f"Fix the cause, then run `{format_wtt_command('setup', worktree.path)}`."
         raise WttError(BackupErrorCode.BACKUP_FAILED, message, remedy) from error
-    record = records.load_record(_WRITTEN_FILES_FORMAT, paths.written_files_record)
-    output_digests = record.digests if record else {}
-    local_paths = {
-        path
-        for path in _select_local_paths(snapshot, worktree, before, output_digests)
-        if path in edited_paths or directories.isdisjoint([path, *list_parent_paths(path)])
-    }
-    omitted_ctimes = {p: read_ctime_ns(root / p) for p in before.omitted_paths if p[-1] != "/"}
     try:
         yield
     finally:
-        # If this fails, the checkpoint only keeps more files than it needs.
-        with suppress(WttError, OSError), acquire_lock(store.lock_path):
-            after = capture_work_state(git, store, extra_paths=before.files).files
-            lost_files = {
-                p: before.files[p] for p in local_paths if after.get(p) != before.files[p]
-            }
-            unsaved_paths = [
-                p for p in omitted_ctimes if read_ctime_ns(root / p) != omitted_ctimes[p]
-            ]
-            if lost_files or unsaved_paths:
-                backup = backup._replace(
-                    state=before._replace(files=lost_files, omitted_paths=unsaved_paths)
-                )
-                store.update_checkpoint(backup)
-                generated_paths = set(lost_files).intersection(output_digests, before.ignored_paths)
-                findings.append(_export_backup(worktree, store, backup, generated_paths))
-            else:
-                store.delete_checkpoint(backup)
-            digests = {
-                path: file.digest
-                for path, file in after.items()
-                if file != before.files.get(path) or file.digest == output_digests.get(path)
-            }
-            records.save_record(
-                _WRITTEN_FILES_FORMAT, paths.written_files_record, _WrittenFiles(digests)
+        with suppress(WttError, OSError):  # The backup then only keeps more files than it needs.
+            findings += backup.keep_lost_files()
+
+
+class _Backup:
+    """A checkpoint of the local files, and a plain copy of those that exceed its limits."""
+
+    def __init__(
+        self,
+        snapshot: RepositorySnapshot,
+        worktree: Worktree,
+        command: str,
+        dependency_paths: Iterable[str],
+    ) -> None:
+        self._snapshot, self._git, self._root = snapshot, worktree.git, worktree.path
+        self._paths, self._store = WorktreePaths(worktree.git_directory), open_store(worktree.git)
+        with acquire_lock(self._store.lock_path):
+            state = capture_work_state(self._git, self._store)
+            directories = {*state.dependency_paths, *dependency_paths}
+            if edited_paths := self._list_edited_files(directories):
+                state = capture_work_state(self._git, self._store, extra_paths=edited_paths)
+            checkpoint = Checkpoint(0, time.time(), command, state, path=self._root, is_backup=True)
+            self._checkpoint = self._store.add_checkpoint(checkpoint)
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-checkpoint-{self._checkpoint.id}"
+        self._directory = self._root / BACKUP_DIRECTORY_NAME / name
+        record = records.load_record(_WRITTEN_FILES_FORMAT, self._paths.written_files_record)
+        self._output_versions = record.versions if record else {}
+        self._versions = self._read_versions(state, edited_paths)
+        excluded_paths = directories | self._list_unedited_copies(directories)
+        self._local_paths = {
+            path
+            for path, version in self._versions.items()
+            if version != self._output_versions.get(path)
+            and (
+                path in edited_paths or excluded_paths.isdisjoint([path, *list_parent_paths(path)])
             )
+        }
+        for path in self._local_paths.difference(state.files):
+            with suppress(PermissionError, FileNotFoundError):
+                self._copy_file(path)
 
+    def keep_lost_files(self) -> Iterator[Finding]:
+        """Reduce the backup to the files that have changed, and record the command's output."""
+        store, checkpoint, old_files = self._store, self._checkpoint, self._checkpoint.state.files
+        with acquire_lock(store.lock_path):
+            state = capture_work_state(self._git, store)
+            files = capture_files(self._root, store, old_files.keys() - state.files)
+            state = state._replace(files={**state.files, **files})
+            versions = self._read_versions(state, self._versions)
+            lost_paths = {p for p in self._local_paths if versions.get(p) != self._versions[p]}
+            for path in self._local_paths.difference(old_files):
+                copy = self._directory / path
+                is_changed = path in lost_paths and path_exists(copy)
+                if not is_changed or has_same_content(copy, self._root / path):
+                    lost_paths.discard(path)
+                    self._delete_copy(copy)
+            files = {path: old_files[path] for path in lost_paths.intersection(old_files)}
+            if files:
+                state = checkpoint.state._replace(files=files, omitted_paths=())
+                store.update_checkpoint(checkpoint._replace(state=state))
+            else:
+                store.delete_checkpoint(checkpoint)
+            if lost_paths:
+                yield self._export_files(lost_paths, files)
+            elif list_directory(self._directory.parent) == [".gitignore"]:
+                remove_tree(self._directory.parent)
+        unchanged_paths = self._local_paths - lost_paths
+        outputs = {
+            path: version
+            for path, version in versions.items()
+            if path not in unchanged_paths
+            and (version != self._versions.get(path) or version == self._output_versions.get(path))
+        }
+        record_path = self._paths.written_files_record
+        records.save_record(_WRITTEN_FILES_FORMAT, record_path, _WrittenFiles(outputs))
 
-def _select_local_paths(
-    snapshot: RepositorySnapshot,
-    worktree: Worktree,
-    state: WorkState,
-    output_digests: Mapping[str, str],
-) -> set[str]:
-    """Return the files of `state` that are neither our commands' output nor unedited copies."""
-    paths = WorktreePaths(worktree.git_directory)
-    record = load_setup_record(paths) or SetupRecord()
-    provisioned_paths = {entry.path for entry in record.provisioned_paths}.union(
-        record.file_digests
-    )
-    provisioned_paths &= {*(path, *list_parent_paths(path)) for path in state.ignored_paths}
-    copies = {
-        path
-        for path in provisioned_paths.difference(state.dependency_paths)
-        if is_reproducible(snapshot, worktree.path, paths, path)
-    }
-    return {
-        path
-        for path, file in state.files.items()
-        if file.digest != output_digests.get(path)
-        and copies.isdisjoint([path, *list_parent_paths(path)])
-    }
+    def _list_edited_files(self, directories: Iterable[str]) -> set[str]:
+        comparer = DependencyComparer(self._snapshot, self._root, self._root, self._paths)
+        edited_paths: set[str] = set()
+        for directory in directories:
+            if is_directory(self._root / directory, follow_symlinks=False):
+                with suppress(PermissionError):
+                    changes = comparer.compare_directory(directory, verify_source=False)
+                    edited_paths.update(f"{directory}/{path}" for path in changes.modified_files)
+        return edited_paths
 
+    def _list_unedited_copies(self, dependency_paths: set[str]) -> set[str]:
+        record = load_setup_record(self._paths) or SetupRecord()
+        paths = {entry.path for entry in record.provisioned_paths}.union(record.file_digests)
+        paths &= {*(path, *list_parent_paths(path)) for path in self._versions}
+        return {
+            path
+            for path in paths - dependency_paths
+            if is_reproducible(self._snapshot, self._root, self._paths, path)
+        }
 
-def _export_backup(
-    worktree: Worktree, store: CheckpointStore, backup: Checkpoint, generated_paths: set[str]
-) -> Finding:
-    """Copy the lost files into the worktree, where they do not expire, and describe them.
+    def _read_versions(self, state: WorkState, extra_paths: Iterable[str]) -> dict[str, str]:
+        """Return the digest of each file of `state`, and the signature of each that it omits."""
+        versions = {path: file.digest for path, file in state.files.items()}
+        paths = list_unsaved_paths(self._git) if state.omitted_paths else set()
+        for path in paths.union(extra_paths).difference(versions):
+            with suppress(OSError):
+                status = os.lstat(self._root / path)
+                if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+                    versions[path] = pack_signature(status).hex()
+        return {p: v for p, v in versions.items() if not p.startswith(f"{BACKUP_DIRECTORY_NAME}/")}
 
-    Of `generated_paths`, such as build output, only this version stays there.
-    """
-    root, sentences = worktree.path / BACKUP_DIRECTORY_NAME, []
-    directory = root / f"{time.strftime('%Y%m%d-%H%M%S')}-checkpoint-{backup.id}"
-    if files := backup.state.files:
-        names = format_truncated_list(sorted(files))
-        command = format_wtt_command("undo", "--to", str(backup.id), worktree.path)
-        sentences.append(f"Setup replaced or deleted files that had local changes: {names}.")
+    def _copy_file(self, path: str) -> None:
+        source, destination = self._root / path, self._directory / path
+        create_ignored_directory(self._directory.parent)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        if is_sqlite_file(source):
+            copy_sqlite_file(source, destination)
+        else:
+            source.copy(destination, follow_symlinks=False, preserve_metadata=True)
+
+    def _delete_copy(self, copy: Path) -> None:
+        remove_tree(copy)
+        remove_empty_parents(self._directory.parent, str(copy.relative_to(self._directory.parent)))
+
+    def _export_files(self, lost_paths: set[str], files: Mapping[str, FileVersion]) -> Finding:
+        """Copy `files` into the worktree, where they do not expire, and describe `lost_paths`."""
+        names = format_truncated_list(sorted(lost_paths))
+        message = f"Setup replaced or deleted files that had local changes: {names}."
+        # Of ignored output, such as that of a build, only the latest version stays.
+        generated_paths = lost_paths.intersection(self._output_versions)
+        generated_paths -= files.keys() - self._checkpoint.state.ignored_paths
         with suppress(OSError):
-            for earlier, path in itertools.product(root.glob("*-checkpoint-*"), generated_paths):
-                remove_tree(earlier / path)
-                remove_empty_parents(root, f"{earlier.name}/{path}")
-            create_ignored_directory(root)
+            earlier_directories = set(self._directory.parent.glob("*-checkpoint-*"))
+            for directory in earlier_directories - {self._directory}:
+                for path in generated_paths:
+                    self._delete_copy(directory / path)
+            create_ignored_directory(self._directory.parent)
             for path, version in files.items():
-                store.export_file(version, directory / path)
-            sentences.append(f"Their previous content is in {directory}.")
-        sentences.append(f"`{command}` restores them.")
-    if unsaved_paths := backup.state.omitted_paths:
-        names = format_truncated_list(unsaved_paths)
-        sentences.append(f"Setup changed files that a checkpoint cannot hold: {names}.")
-    location = str(directory.relative_to(worktree.path)) if files else None
-    return Finding(FindingCode.BACKED_UP, location, None, " ".join(sentences))
+                self._store.export_file(version, self._directory / path)
+            message += f" Their previous content is in {self._directory}."
+        if files:
+            command = format_wtt_command("undo", "--to", str(self._checkpoint.id), self._root)
+            restored = "them" if len(files) == len(lost_paths) else "those that fit in a checkpoint"
+            message += f" `{command}` restores {restored}."
+        location = str(self._directory.relative_to(self._root))
+        return Finding(FindingCode.BACKED_UP, location, None, message)

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from worktree_tools.git.status import read_status
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.process.shell import ShellResult, run_shell_command
 from worktree_tools.provision.backup import back_up_local_files
-from worktree_tools.provision.context import SetupContext
+from worktree_tools.provision.context import SetupContext, SetupResult
 from worktree_tools.provision.environment import build_command_environment
 from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.repository import RepositorySnapshot
@@ -29,12 +29,9 @@ def start_backup(context: SetupContext, command: str) -> None:
     """Back up the user's local files once for all commands of a setup, or raise `WttError`."""
     if context.backup or context.is_check:
         return
-
-    def list_dependency_paths() -> list[str]:
-        return [path for p in context.projects.installable for path in p.list_installed_paths()]
-
+    paths = (*project.list_installed_paths() for project in context.projects.installable)
     backup = back_up_local_files(
-        context.snapshot, context.worktree, command, list_dependency_paths, context.findings
+        context.snapshot, context.worktree, command, paths, context.findings
     )
     stack = ExitStack()
     stack.enter_context(backup)
@@ -65,6 +62,23 @@ def run_manager(context: SetupContext, project: Project, command: str) -> ShellR
         message = f"These tracked files changed while `{command}` ran: {names}."
         context.findings.append(Finding(FindingCode.TRACKED, paths[0], None, message))
     return result
+
+
+def install_deleted_dependencies(context: SetupContext, paths: Collection[str]) -> SetupResult:
+    """Install the projects that own `paths` in the source checkout, which has no setup."""
+    context.retry_command, failures = "that command yourself", []
+    try:
+        for project in context.projects.installable:
+            if any(path in paths for path in project.list_install_directories()):
+                start_backup(context, f"{project.manager} install")
+                result = run_manager(context, project, project.build_update_command(()))
+                if not result.succeeded:
+                    message = describe_failure(context, result)
+                    failures.append(Finding(FindingCode.SETUP_FAILED, project.root, None, message))
+    finally:
+        if context.backup:
+            context.backup.close()
+    return context.build_result(failures)
 
 
 def describe_failure(context: SetupContext, result: ShellResult) -> str:

@@ -6,21 +6,25 @@ import math
 import os
 import re
 import stat
+import sys
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+lazy import tempfile
 
 from worktree_tools import fs
 from worktree_tools.errors import WttError
 from worktree_tools.filetree.caches import is_cache_path
 from worktree_tools.filetree.signature import pack_signature, pack_stable_signature
+from worktree_tools.filetree.sqlite_files import SIDECAR_SUFFIXES, find_sqlite_file, is_sqlite_file
 from worktree_tools.git.index import list_hidden_edits, list_index_entries
 from worktree_tools.git.index_state import IndexState, start_index_state
 from worktree_tools.git.refs import resolve_commit
 from worktree_tools.git.runner import Git
+from worktree_tools.git.sparse import list_sparse_directories
 from worktree_tools.git.worktrees import Worktree, get_effective_branch
 from worktree_tools.relative_paths import list_parent_paths
 from worktree_tools.snapshots.store import (
@@ -32,7 +36,10 @@ from worktree_tools.snapshots.store import (
     open_store,
 )
 from worktree_tools.storage.paths import BACKUP_DIRECTORY_NAME
+from worktree_tools.storage.sessions import CLOCK_TICK_SECONDS
+lazy from worktree_tools.databases.sqlite import copy_sqlite_file
 lazy from worktree_tools.ecosystems.relocation.directories import is_dependency_path
+lazy from worktree_tools.git.submodules import list_submodules
 
 MAX_FILE_BYTES = 5 * 10**7
 MAX_FILE_COUNT = 5000
@@ -43,7 +50,7 @@ _OPERATION_FILE_PATTERN = (
 _MAX_WALKED_ENTRY_COUNT = 20_000  # In all ignored directories together.
 _MAX_LISTED_OMISSION_COUNT = 100
 _MAX_COMMAND_LENGTH = 500
-_READ_ATTEMPT_COUNT = 3
+_SQLITE_LOCK_TIMEOUT_SECONDS = 5
 
 
 def create_checkpoint(git: Git, command: str, session_id: str | None = None) -> Checkpoint:
@@ -89,15 +96,16 @@ def capture_work_state(
     git: Git, store: CheckpointStore, branches: Iterable[str] = (), extra_paths: Iterable[str] = ()
 ) -> WorkState:
     """Store the unsaved files and `extra_paths`, and return the state with the `branches`' tips."""
-    pending_index = start_index_state(git)
-    has_flags = re.search(rb"\0[^H]", b"\0" + git.run("ls-files", "-z", "-v").stdout)
-    index = pending_index.wait()
-    hidden_paths = list_hidden_edits(git, list_index_entries(git)) if has_flags else []
-    tracked_paths = {*index.modified_paths, *hidden_paths}
-    ignored = _IgnoredFiles(git.directory, [*index.ignored_paths, *_iterate_submodules(git, index)])
-    ignored_paths = {*ignored.file_paths, *extra_paths} - {*index.untracked_paths} - tracked_paths
-    paths = [*tracked_paths, *index.untracked_paths, *ignored_paths]
-    files, omitted_paths = _capture_work_files(git.directory, store, paths, tracked_paths)
+    index = _read_index_state(git)
+    ignored = _IgnoredFiles(git.directory, index.ignored_paths, _MAX_WALKED_ENTRY_COUNT)
+    status_paths = _replace_sidecar_paths(
+        git.directory, [*index.modified_paths, *index.untracked_paths]
+    )
+    ignored_paths = _replace_sidecar_paths(git.directory, [*ignored.file_paths, *extra_paths])
+    ignored_paths -= status_paths
+    files, omitted_paths = _capture_work_files(
+        git.directory, store, [*status_paths, *ignored_paths], set(index.modified_paths)
+    )
     operation_paths = _list_operation_paths(git.git_directory)
     worktree = Worktree(git.directory, *index.head, git.git_directory, False, False)
     other_branches = {*branches, get_effective_branch(worktree)} - {index.head.branch}
@@ -107,18 +115,28 @@ def capture_work_state(
         for path in index.moved_submodule_paths
     }
     return WorkState(
-        index.head,
-        tuple(index.staged_entries),
-        tuple(index.intent_to_add_paths),
-        files,
-        tuple(index.deleted_paths),
-        tuple(sorted({*omitted_paths, *ignored.omitted_directories})),
-        capture_files(git.git_directory, store, operation_paths),
-        {name: tip for name, tip in tips.items() if tip},
-        tuple(sorted(ignored_paths.intersection(files))),
-        tuple(sorted(ignored.dependency_paths)),
-        {path: commit for path, commit in commits.items() if commit},
+        head=index.head,
+        staged_entries=tuple(index.staged_entries),
+        intent_to_add_paths=tuple(index.intent_to_add_paths),
+        files=files,
+        deleted_paths=tuple(index.deleted_paths),
+        omitted_paths=tuple(sorted({*omitted_paths, *ignored.omitted_directories})),
+        operation_files=capture_files(git.git_directory, store, operation_paths),
+        branch_tips={name: tip for name, tip in tips.items() if tip},
+        ignored_paths=tuple(sorted(ignored_paths.intersection(files))),
+        dependency_paths=tuple(sorted(ignored.dependency_paths)),
+        submodule_commits={path: commit for path, commit in commits.items() if commit},
+        private_directories=_list_private_directories(git.directory, files),
+        sparse_directories=tuple(list_sparse_directories(git) or ()),
     )
+
+
+def list_unsaved_paths(git: Git) -> set[str]:
+    """Return the files that a checkpoint would hold if it had no limits."""
+    index = _read_index_state(git)
+    ignored = _IgnoredFiles(git.directory, index.ignored_paths, sys.maxsize)
+    paths = [*index.modified_paths, *index.untracked_paths, *ignored.file_paths]
+    return _replace_sidecar_paths(git.directory, paths)
 
 
 def capture_files(
@@ -126,17 +144,51 @@ def capture_files(
 ) -> dict[str, FileVersion]:
     """Store each of `paths` that is a readable file or a symlink, and return their versions."""
     files = {}
-    for relative_path in paths:
-        path, content = directory / relative_path, None
-        with suppress(OSError):
-            status = path.lstat()
-            if stat.S_ISLNK(status.st_mode):
-                content = os.readlink(os.fsencode(path))
-            elif stat.S_ISREG(status.st_mode) and status.st_size <= MAX_FILE_BYTES:
-                content = path.read_bytes()
+    for path, status in _read_statuses(directory, _replace_sidecar_paths(directory, paths)).items():
+        content = _read_file(directory / path) if status.st_size <= MAX_FILE_BYTES else None
         if content is not None:
-            files[relative_path] = FileVersion(status.st_mode, store.write_content(content))
+            files[path] = FileVersion(status.st_mode, store.write_content(content))
     return files
+
+
+def _read_file(path: Path) -> bytes | None:
+    """Return the content of a file or the target of a symlink, or None if it is unreadable."""
+    with suppress(OSError):
+        if path.is_symlink():
+            return os.readlink(os.fsencode(path))
+        return _read_sqlite_file(path) if is_sqlite_file(path) else path.read_bytes()
+    return None
+
+
+def _read_sqlite_file(path: Path) -> bytes:
+    """Return the committed state of a database as one file, although it may be in use."""
+    suffixes = ("", "-wal", "-journal")
+
+    def read_change_times() -> list[float]:
+        statuses = (fs.stat_if_exists(f"{path}{suffix}") for suffix in suffixes)
+        return [status.st_ctime for status in statuses if status]
+
+    change_times = read_change_times()
+    if time.time() - max(change_times, default=0) < CLOCK_TICK_SECONDS:
+        time.sleep(CLOCK_TICK_SECONDS)  # A write within the same tick would keep the timestamp.
+    with tempfile.TemporaryDirectory() as directory:
+        # A database that nobody writes is copied without its lock, which a program may hold.
+        copy = Path(directory, "database")
+        for suffix in suffixes:
+            with suppress(FileNotFoundError):
+                Path(f"{path}{suffix}").copy(f"{copy}{suffix}")
+        if change_times != read_change_times():
+            copy_sqlite_file(path, copy, _SQLITE_LOCK_TIMEOUT_SECONDS)
+        elif len(change_times) > 1:
+            copy_sqlite_file(copy, copy)  # This applies the log.
+        return copy.read_bytes()
+
+
+def _replace_sidecar_paths(root: Path, paths: Iterable[str]) -> set[str]:
+    """Return `paths` with each SQLite log replaced by its database, whose copy includes it."""
+    return {
+        (path.endswith(SIDECAR_SUFFIXES) and find_sqlite_file(root, path)) or path for path in paths
+    }
 
 
 def _capture_work_files(
@@ -148,29 +200,29 @@ def _capture_work_files(
     with suppress(OSError, EOFError, ValueError, TypeError):
         old_digests = marshal.loads(cache_path.read_bytes())
     statuses, omitted_paths = _select_files(root, paths, tracked_paths)
+    # The signature of a SQLite file does not cover the transactions in its write-ahead log.
+    cacheable = {p: s for p, s in statuses.items() if not os.access(f"{root}/{p}-wal", os.F_OK)}
     files = {
         path: FileVersion(status.st_mode, digest)
-        for path, status in statuses.items()
+        for path, status in cacheable.items()
         if (digest := old_digests.get(pack_signature(status)))
         and store.touch_content(digest, status.st_size)
     }
-    # A database and its log are consistent only if neither changed while both were read.
-    changed_paths = read_paths = statuses.keys() - files
-    for _ in range(_READ_ATTEMPT_COUNT):
-        files |= capture_files(root, store, changed_paths)
-        new_statuses = _read_statuses(root, read_paths)
-        changed_paths = {
-            path
-            for path, status in new_statuses.items()
-            if pack_signature(status) != pack_signature(statuses[path])
-        }
-        statuses |= new_statuses
-        if not changed_paths:
-            break
-    digests = {pack_stable_signature(statuses[p], start_time_ns): files[p].digest for p in files}
+    files |= capture_files(root, store, statuses.keys() - files)
+    digests = {
+        pack_stable_signature(cacheable[path], start_time_ns): files[path].digest
+        for path in cacheable.keys() & files
+    }
     if digests != old_digests:
         fs.write_atomically(cache_path, marshal.dumps(digests))
     return files, [*omitted_paths, *statuses.keys() - files]
+
+
+def _list_private_directories(root: Path, paths: Iterable[str]) -> tuple[str, ...]:
+    """Return the parents of `paths` that only their owner may enter."""
+    directories = {*list_parent_paths(path) for path in paths}
+    statuses = ((path, fs.stat_if_exists(f"{root}/{path}")) for path in sorted(directories))
+    return tuple(path for path, status in statuses if status and not status.st_mode & 0o077)
 
 
 def _select_files(
@@ -227,7 +279,7 @@ def _read_statuses(root: Path, paths: Iterable[str]) -> dict[str, os.stat_result
 class _IgnoredFiles:
     """The files at and below `paths`, outside dependency directories, caches and worktrees."""
 
-    def __init__(self, root: Path, paths: list[str]) -> None:
+    def __init__(self, root: Path, paths: list[str], max_entry_count: int) -> None:
         self._root = root
         self.file_paths: list[str] = []
         self.dependency_paths: set[str] = set()
@@ -238,7 +290,7 @@ class _IgnoredFiles:
         self.file_paths += (path for path in paths if path[-1] != "/" and not is_cache_path(path))
         directories = [path for path in paths if path[-1] == "/"]
         for directory in directories:
-            self._walk(directory, max(200, _MAX_WALKED_ENTRY_COUNT // len(directories)))
+            self._walk(directory, max(200, max_entry_count // len(directories)))
 
     def _walk(self, top_directory: str, remaining_count: int) -> None:
         directories = [top_directory]
@@ -254,7 +306,8 @@ class _IgnoredFiles:
                 if entry.name == ".git":
                     self.omitted_directories.append(f"{path}/")
                 elif not entry.is_dir(follow_symlinks=False):
-                    self.file_paths += [] if is_cache_path(path) else [path]
+                    if not is_cache_path(path):
+                        self.file_paths.append(path)
                 elif not self._is_excluded(path):
                     directories.append(f"{path}/")
             if not (remaining_count := remaining_count - len(entries)):
@@ -266,25 +319,34 @@ class _IgnoredFiles:
         if is_cache_path(path) or (name.startswith(".wtt") and name != BACKUP_DIRECTORY_NAME):
             return True
         with suppress(OSError):
-            if b"/worktrees/" in (gitfile := _read_gitfile(self._root / path)):
-                return b"/modules/" not in gitfile
+            gitfile = fs.read_bytes_if_exists(self._root / path / ".git") or b""
+            if re.search(rb"/worktrees/[^/]+$", gitfile):
+                return True
             # The first test spares most hooks the import of every ecosystem.
             if name == "node_modules" or is_dependency_path(self._root / path):
                 self.dependency_paths.add(path)
         return path in self.dependency_paths
 
 
-def _read_gitfile(directory: Path) -> bytes:
-    return fs.read_bytes_if_exists(directory / ".git") or b""
-
-
-def _iterate_submodules(git: Git, index: IndexState) -> Iterator[str]:
-    """Yield the modified, untracked and ignored paths of each submodule that has changes."""
-    for prefix in index.dirty_submodule_paths:
-        submodule_git = Git.for_work_tree(git.directory / prefix)
-        inner = start_index_state(submodule_git).wait()
-        paths = [*inner.modified_paths, *inner.untracked_paths, *inner.ignored_paths]
-        yield from (f"{prefix}/{p}" for p in (*paths, *_iterate_submodules(submodule_git, inner)))
+def _read_index_state(git: Git) -> IndexState:
+    """Return the status, with the edits that index flags hide and the files of every submodule."""
+    pending_index = start_index_state(git)
+    has_flags = re.search(rb"\0[^H]", b"\0" + git.run("ls-files", "-z", "-v").stdout)
+    submodules = list_submodules(git) if fs.path_exists(git.directory / ".gitmodules") else []
+    index = pending_index.wait()
+    if has_flags:
+        index.modified_paths.extend(list_hidden_edits(git, list_index_entries(git)))
+    for prefix in sorted({*index.dirty_submodule_paths, *(s.path for s in submodules)}):
+        if not fs.path_exists(git.directory / prefix / ".git"):
+            continue
+        inner = _read_index_state(Git.for_work_tree(git.directory / prefix))
+        # A submodule's index is not restored, so a staged change counts as a change of the file.
+        for entry in inner.staged_entries:
+            is_present = fs.path_exists(git.directory / prefix / entry.path)
+            (inner.modified_paths if is_present else inner.deleted_paths).append(entry.path)
+        for name in ("modified_paths", "deleted_paths", "untracked_paths", "ignored_paths"):
+            getattr(index, name).extend(f"{prefix}/{path}" for path in getattr(inner, name))
+    return index
 
 
 def _list_operation_paths(git_directory: Path) -> list[str]:

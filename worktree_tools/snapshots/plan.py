@@ -4,19 +4,16 @@ import os
 import re
 import stat
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from worktree_tools.git.diff import list_changed_paths
 from worktree_tools.git.index_state import StagedEntry, merge_contents, read_filtered_blob
-from worktree_tools.git.refs import HeadState, is_ancestor, resolve_commit
+from worktree_tools.git.refs import is_ancestor, resolve_commit
 from worktree_tools.git.runner import Git
 from worktree_tools.relative_paths import list_parent_paths
 from worktree_tools.snapshots.capture import capture_files
 from worktree_tools.snapshots.store import Checkpoint, CheckpointStore, FileVersion, WorkState
 from worktree_tools.storage.sessions import get_current_session_id
-
-_SQLITE_SUFFIXES = ("", "-wal", "-shm", "-journal")
 
 
 class PathState(NamedTuple):
@@ -173,12 +170,14 @@ class _Planner:
                 if _has_later_commits(git, branch, tip, intervals):
                     tips[branch] = tip
                     kept_branches.append(branch)
-            branch_name, commit = before.head
-            if branch_name:  # Before the first commit there is no tip to return to.
-                commit = tips.pop(branch_name, None) or resolve_commit(
-                    git, f"refs/heads/{branch_name}"
-                )
-            target = target._replace(head=HeadState(branch_name, commit), branch_tips=tips)
+            head = before.head
+            if head.branch:  # Before the first commit there is no tip to return to.
+                ref = f"refs/heads/{head.branch}"
+                head = head._replace(commit=tips.pop(head.branch, None) or resolve_commit(git, ref))
+            elif not present.head.branch and present.head != self._after.head:
+                head = present.head  # No branch would have the later commits.
+                kept_branches.append("HEAD")
+            target = target._replace(head=head, branch_tips=tips)
         if target.head == before.head:
             self._paths.update(list_changed_paths(git, before.head.commit, self._after.head.commit))
             if before.operation_files != self._after.operation_files:
@@ -193,6 +192,7 @@ class _Planner:
             deleted_paths=[path for path, state in states.items() if state.is_deleted],
             omitted_paths=sorted({*before.omitted_paths, *self._after.omitted_paths}),
             dependency_paths=before.dependency_paths,
+            private_directories=before.private_directories,
             submodule_commits={
                 p: s.submodule_commit for p, s in states.items() if s.submodule_commit
             },
@@ -207,7 +207,7 @@ class _Planner:
         committed_paths, kept_paths = set(list_changed_paths(self._git, *commits[1:])), []
         for path in self._paths:
             present, states[path] = states[path], before[path]
-            if path not in committed_paths and present.file == after[path].file:
+            if path not in committed_paths and present == after[path]:
                 continue
             if path in committed_paths:
                 states[path] = states[path]._replace(staged_entries=present.staged_entries)
@@ -224,18 +224,7 @@ class _Planner:
                     mode = os.lstat(self._git.directory / path).st_mode
                     file = FileVersion(mode, self._store.write_content(merged))
                     states[path] = states[path]._replace(file=file, is_deleted=False)
-        for path in self._iterate_database_files():
-            states[path] = before[path]
         return states, kept_paths
-
-    def _iterate_database_files(self) -> Iterator[str]:
-        """Yield all files of each SQLite database to restore. Another state's log corrupts it."""
-        known_paths = {*self._before.files, *self._present.files}
-        for path in self._paths.intersection(self._before.files):
-            database = re.sub(r"-(wal|shm|journal)$", "", path)
-            group = known_paths.intersection(database + suffix for suffix in _SQLITE_SUFFIXES)
-            if len(group) > 1 and database in self._before.files:
-                yield from group
 
     def _read_content(self, path: str, state: PathState, commit: str | None) -> bytes | None:
         if state.file:

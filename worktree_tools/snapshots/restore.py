@@ -1,10 +1,12 @@
 """Carrying out an undo. A file is never overwritten: it is moved into the undo's own checkpoint."""
 
 import filecmp
+import itertools
 import os
 import shutil
 import stat
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from enum import StrEnum
@@ -14,17 +16,21 @@ from typing import NamedTuple
 from worktree_tools import fs
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.filetree.removal import remove_tree
+from worktree_tools.filetree.sqlite_files import SIDECAR_SUFFIXES, is_sqlite_file
 from worktree_tools.git import index_state
 from worktree_tools.git.checkout import list_obstructions
 from worktree_tools.git.diff import TreeDiffEntry, list_changed_paths
 from worktree_tools.git.index import list_index_entries
 from worktree_tools.git.keep_alive import restore_pack
+from worktree_tools.git.prepared_checkout import reset_files
 from worktree_tools.git.refs import resolve_commit, update_ref
 from worktree_tools.git.runner import Git
+from worktree_tools.git.sparse import set_sparse_directories
 from worktree_tools.git.submodules import update_submodules
 from worktree_tools.git.tree_files import refresh_index
 from worktree_tools.git.worktrees import Worktree, get_effective_branch
 from worktree_tools.process.spawning import format_wtt_command
+from worktree_tools.relative_paths import list_parent_paths
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.snapshots.capture import (
     MAX_FILE_BYTES,
@@ -42,6 +48,7 @@ from worktree_tools.snapshots.store import (
     open_store,
 )
 from worktree_tools.storage.paths import Lock, WorktreePaths
+from worktree_tools.storage.sessions import CLOCK_TICK_SECONDS
 
 _STAGING_DIRECTORY_NAME = ".wtt-undo"
 
@@ -105,7 +112,7 @@ def restore_checkpoint(
         # Everything that needs disk space comes first, then the index, which git may have locked.
         restore_pack(git, store.get_pack_path(restored.state))
         writer = _FileWriter(git, store, staging_directory, own.id, previous.state, target)
-        writer.stage_files()
+        writer.stage_files(restored.time)
         index_state.write_index(git, target.head.commit, target.staged_entries)
         index_state.mark_intent_to_add(git, target.intent_to_add_paths)
         message = f"reset: moving to checkpoint {restored.id} (wtt undo)"
@@ -116,8 +123,11 @@ def restore_checkpoint(
         if target.head.branch != present.head.branch or not target.head.branch:
             index_state.set_head(git, target.head, message)
         writer.restore_operation(present)
-        writer.publish_files()
+        writer.remove_extra_files()
+        writer.publish_files(in_submodules=False)
         writer.restore_submodules(snapshot.source_path, set(previous.state.deleted_paths))
+        writer.publish_files(in_submodules=True)
+        writer.reset_submodule_files()
         refresh_index(git)
         end_state = capture_work_state(git, store, previous.state.get_all_tips())
         previous = store.update_checkpoint(
@@ -159,16 +169,24 @@ def recreate_worktree(snapshot: RepositorySnapshot, removed: RemovedWorktree) ->
             registered.git.run("checkout-index", "--all", "--quiet", allowed_statuses=(0, 1))
             (path / ".git").write_bytes(os.fsencode(f"gitdir: {registered.git_directory}\n"))
         else:
-            branch, commit = state.head
-            if branch and branch not in snapshot.branches:
-                update_ref(snapshot.git, f"refs/heads/{branch}", commit or "", expected_id="")
-            snapshot.git.run("worktree", "add", "--quiet", "--", path, branch or commit or "")
+            _add_worktree(snapshot, path, state)
         key_path = WorktreePaths(Git.for_work_tree(path).git_directory).checkpoint_key
         fs.write_atomically(key_path, store.directory.name.encode())
     snapshot = snapshot.reload()
     worktree = snapshot.resolve_worktree(str(path))
     update_submodules(worktree.git, snapshot.source_path)
     return restore_checkpoint(snapshot, worktree, is_recreated=True)
+
+
+def _add_worktree(snapshot: RepositorySnapshot, path: Path, state: WorkState) -> None:
+    branch, commit = state.head
+    if branch and branch not in snapshot.branches:
+        update_ref(snapshot.git, f"refs/heads/{branch}", commit or "", expected_id="")
+    checkout_option = "--no-checkout" if state.sparse_directories else "--checkout"
+    snapshot.git.run("worktree", "add", "-q", checkout_option, "--", path, branch or commit or "")
+    if state.sparse_directories:
+        set_sparse_directories(Git.for_work_tree(path), state.sparse_directories)
+        reset_files(Git.for_work_tree(path))
 
 
 def _require_free_branches(
@@ -199,11 +217,24 @@ def _build_selection_error(worktree: Worktree, checkpoint_id: int | None) -> Wtt
 
 
 def _build_result(plan: UndoPlan, previous: Checkpoint, writer: _FileWriter) -> UndoResult:
-    deleted_paths = writer.moved_paths - writer.written_paths
-    replaced_paths = (writer.moved_paths - deleted_paths).intersection(previous.state.files)
-    unrestored_paths = {*writer.unrestored_paths, *plan.kept_paths, *plan.target.omitted_paths}
-    path_lists = sorted(deleted_paths), sorted(replaced_paths), sorted(unrestored_paths)
-    return UndoResult(plan.checkpoint, previous, plan.kept_branches, *path_lists)
+    uncommitted_paths = {*previous.state.files, *(e.path for e in previous.state.staged_entries)}
+    return UndoResult(
+        plan.checkpoint,
+        previous,
+        plan.kept_branches,
+        deleted_paths=sorted(writer.moved_paths - writer.written_paths),
+        replaced_paths=sorted(writer.moved_paths & writer.written_paths & uncommitted_paths),
+        unrestored_paths=sorted({*writer.unrestored_paths, *plan.kept_paths}),
+    )
+
+
+def _has_changed_since(path: Path, timestamp: float) -> bool:
+    """Return whether `path` is absent, or it or anything below it changed after `timestamp`."""
+    paths = itertools.chain([path], path.rglob("*"))
+    try:
+        return any(p.lstat().st_ctime >= timestamp - CLOCK_TICK_SECONDS for p in paths)
+    except OSError:
+        return True
 
 
 @contextmanager
@@ -257,10 +288,15 @@ class _FileWriter:
         self.moved_paths: set[str] = set()
         self.unrestored_paths = (self._paths & set(target.omitted_paths)) - set(target.files)
 
-    def stage_files(self) -> None:
+    def stage_files(self, checkpoint_time: float) -> None:
         """Write the verified new content to the staging directory."""
         target = self._target
         paths = self._paths - self.unrestored_paths
+        self.unrestored_paths.update(
+            path
+            for path in target.omitted_paths
+            if _has_changed_since(self._root / path, checkpoint_time)
+        )
         for path in paths.intersection(target.files):
             is_written = self._store.export_file(target.files[path], self._new_directory / path)
             (self.written_paths if is_written else self.unrestored_paths).add(path)
@@ -268,25 +304,45 @@ class _FileWriter:
         with self._git.temporary_index(copy_from=self._git.git_directory / "index") as git:
             index_state.write_index(git, target.head.commit, target.staged_entries)
             for entry in (entry for entry in list_index_entries(git) if entry.path in paths):
+                if entry.tag in "Ss" and not os.path.lexists(self._root / entry.path):
+                    continue  # It is outside the sparse checkout.
                 if entry.is_submodule:
                     commit = target.submodule_commits.get(entry.path, entry.object_id)
                     self.submodule_commits[entry.path] = commit
-                elif entry.tag not in "Ss" or os.path.lexists(self._root / entry.path):
+                else:
                     self.written_paths.add(entry.path)
             index_state.export_index_paths(git, self.written_paths & paths, self._new_directory)
 
-    def publish_files(self) -> None:
+    def remove_extra_files(self) -> None:
         target = self._target
         unsaved_paths = {*target.omitted_paths, *(f"{p}/" for p in target.dependency_paths)}
         for path in self._paths - self.written_paths - self.unrestored_paths:
-            is_extra = not is_listed(path, unsaved_paths) and self._list_occupants(path) == [path]
-            if is_extra and self._move_away(path, [path]):
+            if not is_listed(path, unsaved_paths) and path in (paths := self._list_occupants(path)):
+                self._move_away(path, paths)
                 fs.remove_empty_parents(self._root, path)
+
+    def publish_files(self, *, in_submodules: bool) -> None:
+        """Move the staged files into place: those inside a submodule to restore, or the others."""
         for path in sorted(self.written_paths):
+            if in_submodules != any(p in self.submodule_commits for p in list_parent_paths(path)):
+                continue
             occupants = self._list_occupants(path)
             is_current = occupants == [path] and self._reuse_file(path)
             if not is_current and self._move_away(path, occupants):
                 self._publish_file(path)
+
+    def reset_submodule_files(self) -> None:
+        """Check out the absent files of submodules, where the target has no change to them."""
+        paths_by_submodule = defaultdict[str, list[str]](list)
+        for path in self._paths.difference(self._target.files, self._target.deleted_paths):
+            if not os.path.lexists(self._root / path):
+                parents = reversed(list_parent_paths(path))
+                if prefix := next((p for p in parents if (self._root / p / ".git").exists()), None):
+                    paths_by_submodule[prefix].append(path.removeprefix(f"{prefix}/"))
+        for prefix, paths in paths_by_submodule.items():
+            index_state.reset_absent_files(Git.for_work_tree(self._root / prefix), paths)
+            paths = [f"{prefix}/{path}" for path in paths]
+            self.written_paths.update(p for p in paths if os.path.lexists(self._root / p))
 
     def restore_operation(self, present: WorkState) -> None:
         git_directory, files = self._git.git_directory, self._target.operation_files
@@ -298,12 +354,13 @@ class _FileWriter:
                     self.unrestored_paths.add(f".git/{path}")
 
     def restore_submodules(self, source: Path | None, deleted_paths: set[str]) -> None:
+        deleted_paths = deleted_paths.intersection(self.submodule_commits)
         for path in self.submodule_commits:
-            (self._root / path).mkdir(parents=True, exist_ok=True)
-        if deleted_paths := deleted_paths.intersection(self.submodule_commits):
-            self.unrestored_paths |= (
-                deleted_paths if update_submodules(self._git, source) else set()
-            )
+            if not fs.path_exists(self._root / path):
+                deleted_paths.add(path)
+                (self._root / path).mkdir(parents=True)
+        if deleted_paths and update_submodules(self._git, source):
+            self.unrestored_paths |= deleted_paths
         for path, commit in self.submodule_commits.items():
             git = Git.for_work_tree(self._root / path)
             if fs.path_exists(git.git_directory) and resolve_commit(git, "HEAD") != commit:
@@ -312,7 +369,12 @@ class _FileWriter:
                     self.unrestored_paths.add(path)
 
     def _list_occupants(self, path: str) -> list[str]:
-        return list(list_obstructions(self._root, TreeDiffEntry("A", "100644", path)))
+        """Return the files in the way of `path`. SQLite would apply a log to another database."""
+        occupants = list(list_obstructions(self._root, TreeDiffEntry("A", "100644", path)))
+        sidecars = [path + s for s in SIDECAR_SUFFIXES if os.path.lexists(self._root / (path + s))]
+        if sidecars and any(is_sqlite_file(d / path) for d in (self._root, self._new_directory)):
+            occupants += sidecars
+        return occupants
 
     def _reuse_file(self, path: str) -> bool:
         """Keep a file that has the right content, because a program may have it open."""
@@ -349,7 +411,9 @@ class _FileWriter:
         if fs.is_directory(destination, follow_symlinks=False):  # Its files have been moved away.
             for directory, _, _ in destination.walk(top_down=False):
                 directory.rmdir()
-        destination.parent.mkdir(parents=True, exist_ok=True)
+        for parent in list_parent_paths(path):
+            mode = 0o700 if parent in self._target.private_directories else 0o777
+            (self._root / parent).mkdir(mode, exist_ok=True)
         try:  # Unlike a rename, a link fails if a program has just saved the file again.
             os.link(source, destination, follow_symlinks=False)
         except OSError:

@@ -52,9 +52,11 @@ class WorkState(NamedTuple):
     omitted_paths: Sequence[str]  # Unreadable or over a limit. A directory ends with a slash.
     operation_files: Mapping[str, FileVersion]  # MERGE_HEAD and the like, in the git directory.
     branch_tips: Mapping[str, str]  # Other branches that a command may move, such as a rebased one.
-    ignored_paths: Sequence[str] = ()  # Those of `files` that are ignored or in another repository.
+    ignored_paths: Sequence[str] = ()  # Those of `files` that are ignored.
     dependency_paths: Sequence[str] = ()  # Directories that setup recreates.
     submodule_commits: Mapping[str, str] = frozendict()  # Only those that differ from their pin.
+    private_directories: Sequence[str] = ()  # The parents of `files` that have the mode 0700.
+    sparse_directories: Sequence[str] = ()  # The cone of a sparse checkout.
 
     def get_all_tips(self) -> dict[str, str]:
         branch, commit = self.head
@@ -109,6 +111,8 @@ _STATE = records.define_record(
     ignored_paths=("ignored", _PATHS),
     dependency_paths=("dependencies", _PATHS),
     submodule_commits=("submodules", _STRING_MAP),
+    private_directories=("private_directories", _PATHS),
+    sparse_directories=("sparse", _PATHS),
 )
 _CHECKPOINT = records.define_record(
     Checkpoint,

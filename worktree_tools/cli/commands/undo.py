@@ -22,8 +22,11 @@ from worktree_tools.snapshots.restore import (
     restore_checkpoint,
 )
 from worktree_tools.snapshots.store import Checkpoint, open_store
-from worktree_tools.trash.entry import load_entries
-lazy from worktree_tools.provision.setup import SetupResult, set_up_worktree, update_dependencies
+from worktree_tools.trash.entry import TrashEntry, load_entries
+lazy from worktree_tools.provision.commands import install_deleted_dependencies
+lazy from worktree_tools.provision.commit_trust import is_trusted_worktree
+lazy from worktree_tools.provision.context import SetupContext
+lazy from worktree_tools.provision.setup import set_up_worktree, update_dependencies
 lazy from worktree_tools.trash.restore import restore_from_trash
 
 _MAX_LISTED_COUNT = 100
@@ -53,18 +56,18 @@ def undo_changes(name: str | None, list_only: bool, checkpoint_id: int | None) -
         result = recreate_worktree(snapshot, removed)
         print_message(f"Recreated {removed.path}.")
         snapshot, name = snapshot.reload(), str(removed.path)
-    elif name and not snapshot.find_worktree(name) and _is_in_trash(snapshot, name):
+    elif (
+        name
+        and not snapshot.find_worktree(name)
+        and _select_matches(snapshot, name, load_entries(snapshot))
+    ):
         restored = restore_from_trash(snapshot, name, progress=ConsoleReporter())
         if restored.setup:
             report_setup_result(restored.setup)
         if checkpoint_id is None:
-            data: JsonObject = {
-                "path": restored.path,
-                "restored": None,
-                "previous": None,
-                "unrestored": [],
-            }
-            return CommandOutput(data, f"Restored {restored.path} from the trash.")
+            data: JsonObject = {"restored": None, "previous": None, "unrestored": []}
+            message = f"Restored {restored.path} from the trash."
+            return CommandOutput({"path": restored.path, **data}, message)
         snapshot, name = snapshot.reload(), str(restored.path)
     worktree = _resolve_worktree(snapshot, name)
     if not removed or checkpoint_id is not None:
@@ -91,10 +94,8 @@ def _find_removed_worktree(
     if name:
         if (worktree := snapshot.find_worktree(name)) and not worktree.is_missing:
             return None
-        matches = select_by_name(name, removed) or select_by_name(
-            snapshot.prefix_name(name), removed
-        )
-        trashed = select_by_name(name, load_entries(snapshot))
+        matches = _select_matches(snapshot, name, removed)
+        trashed = _select_matches(snapshot, name, load_entries(snapshot))
         removal_time = max((entry.removal_time for entry in trashed), default=0)
         return next((match for match in matches if match.checkpoint.time > removal_time), None)
     if not (removed and is_plain_undo):
@@ -111,10 +112,11 @@ def _find_removed_worktree(
     return next(deleted_by_latest, None)
 
 
-def _is_in_trash(snapshot: RepositorySnapshot, name: str) -> bool:
-    entries = load_entries(snapshot)
-    return bool(
-        select_by_name(name, entries) or select_by_name(snapshot.prefix_name(name), entries)
+def _select_matches[T: (RemovedWorktree, TrashEntry)](
+    snapshot: RepositorySnapshot, name: str, candidates: list[T]
+) -> list[T]:
+    return select_by_name(name, candidates) or select_by_name(
+        snapshot.prefix_name(name), candidates
     )
 
 
@@ -125,16 +127,21 @@ def _restore_dependencies(
     worktree, progress = snapshot.resolve_worktree(str(path)), ConsoleReporter()
 
     def list_absent_directories() -> list[str]:
-        return [f"{d}/" for d in result.restored.state.dependency_paths if not (path / d).exists()]
+        return [d for d in result.restored.state.dependency_paths if not (path / d).exists()]
 
-    setup: SetupResult | None
-    if is_recreated or list_absent_directories():
+    absent_paths, setup = list_absent_directories(), None
+    if worktree.is_main or worktree == snapshot.source:
+        if absent_paths and is_trusted_worktree(snapshot, worktree):
+            context = SetupContext(snapshot, worktree, progress)
+            setup = install_deleted_dependencies(context, absent_paths)
+    elif is_recreated or absent_paths:
         setup = set_up_worktree(snapshot, worktree, allow_untrusted=False, progress=progress)
     else:
         setup = update_dependencies(snapshot, worktree, progress=progress)
     if setup:
         report_setup_result(setup)
-    return result._replace(unrestored_paths=[*result.unrestored_paths, *list_absent_directories()])
+    unrestored_paths = [*result.unrestored_paths, *(f"{d}/" for d in list_absent_directories())]
+    return result._replace(unrestored_paths=unrestored_paths)
 
 
 def _serialize_result(result: UndoResult, worktree: Worktree) -> JsonObject:
@@ -183,7 +190,7 @@ def _format_result(result: UndoResult, named_worktree: Worktree | None) -> str:
     if heads[0] != heads[1]:
         lines.append("HEAD moved from {} to {}.".format(*map(_format_head, heads)))
     for branch in result.kept_branches:
-        tip = restored.state.get_all_tips()[branch]
+        tip = restored.state.get_all_tips().get(branch, restored.state.head.commit)
         lines.append(f"{branch} was at {tip:.10}. It was not moved, because it has later commits.")
     for heading, paths in (
         ("Deleted:", result.deleted_paths),
