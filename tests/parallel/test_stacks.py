@@ -132,3 +132,20 @@ def test_stack_recorded_by_earlier_release_keeps_its_own_commits(repo, is_base_m
     assert (row["base"], row["ahead"], row["conflicts"]) == (expected_base, 1, False)
     assert run_sync(repo, "child") == {"child": "rebase"}
     assert list_subjects(repo, f"{expected_base}..child") == ["child"]
+
+
+@pytest.mark.parametrize("strategy", ["squash", "rebase"])
+@pytest.mark.parametrize("has_failing_branch", [False, True])
+def test_merge_of_plain_stack_in_one_command_applies_removal(repo, strategy, has_failing_branch):
+    """A failing branch splits the batch, so that the base is merged while the child waits."""
+    repo.configure('[merge]\nchecks = ["test ! -e bad"]\n')
+    repo.add_worktree("base").commit({"feature": "one", "debug": "trace"})
+    child = repo.add_worktree("child", "base")
+    child.run_git("rm", "-q", "debug")
+    child.commit({"more": "two"})
+    repo.add_worktree("failing").commit({"bad": ""})
+    repo.commit({"later": ""})
+    names = ["base", "failing", "child"] if has_failing_branch else ["base", "child"]
+    repo.run_wtt("merge", "--strategy", strategy, *names, status=int(has_failing_branch))
+    assert (repo / "more").exists()
+    assert not (repo / "debug").exists()

@@ -90,9 +90,10 @@ def list_conflict_paths(merge: TreeMerge) -> list[str]:
     return sorted(paths) or ([] if merge.is_clean else ["."])
 
 
-def add_parent(git: Git, commit: str, parent: str | None) -> str:
-    """Return a temporary commit like `commit`, which merges as if it contained `parent`."""
-    return create_commit(git, f"{commit}^{{tree}}", [commit, parent], "") if parent else commit
+def add_parent(git: Git, commit: str, *parents: str | None) -> str:
+    """Return a temporary commit like `commit`, which merges as if it contained `parents`."""
+    all_parents = dict.fromkeys(filter(None, (commit, *parents)))
+    return create_commit(git, f"{commit}^{{tree}}", all_parents, "") if any(parents) else commit
 
 
 def create_commit(

@@ -137,8 +137,12 @@ class BatchProcessor:
         key = (parent, request.ticket, request.number, snapshot.target)
         if key not in self._candidates:
             builder = CandidateBuilder(snapshot, request, parent, self._progress)
+            merges = [
+                *self._store.read_state(request).predecessors,
+                *map(_build_predecessor, batch),
+            ]
             try:
-                self._candidates[key] = builder.create_candidate()
+                self._candidates[key] = builder.create_candidate(merges)
             except refusals.ConflictError as error:
                 self._candidates[key] = error
         if isinstance(candidate := self._candidates[key], refusals.ConflictError):
@@ -294,7 +298,7 @@ class BatchProcessor:
             if not update_target(snapshot, update, self._upstream, self._progress, require_callers):
                 return
             target_commit, waiting_requests = update.new_commit, self._store.list_queued_requests()
-        merges = [Predecessor(c.request.branch, c.parent, c.commit) for c in batch]
+        merges = list(map(_build_predecessor, batch))
         for request in waiting_requests:
             earlier_merges = self._store.read_state(request).predecessors
             self._store.update_state(request, predecessors=[*earlier_merges, *merges])
@@ -307,6 +311,12 @@ class BatchProcessor:
                     is_passed=True,
                     target_commit=target_commit,
                 )
+
+
+def _build_predecessor(candidate: Candidate) -> Predecessor:
+    request = candidate.request
+    replaced_tip = None if request.strategy == MergeStrategy.MERGE else request.tip
+    return Predecessor(request.branch, candidate.parent, candidate.commit, replaced_tip)
 
 
 def _list_stacks(batch: Batch) -> list[list[MergeRequest]]:

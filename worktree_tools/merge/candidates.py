@@ -19,7 +19,7 @@ from worktree_tools.git.merge import (
 )
 from worktree_tools.git.refs import find_merge_base, resolve_tree
 from worktree_tools.git.runner import Git, GitError
-from worktree_tools.merge.queue_store import MergeRequest
+from worktree_tools.merge.queue_store import MergeRequest, Predecessor
 from worktree_tools.merge.refusals import ConflictError, build_nothing_to_merge_error
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.progress import ProgressReporter
@@ -57,11 +57,14 @@ class CandidateBuilder:
         checkout = snapshot.find_worktree_on_branch(snapshot.target)
         self._git = checkout.git if checkout else snapshot.source_git
 
-    def create_candidate(self) -> Candidate:
-        """Raise `WttError` if the branch conflicts, adds nothing, or cannot be committed."""
+    def create_candidate(self, predecessors: Sequence[Predecessor]) -> Candidate:
+        """Raise `WttError` if the branch conflicts, adds nothing, or cannot be committed.
+
+        `predecessors` are the merges in `parent` that the request's fork point predates.
+        """
         git, request, parent = self._git, self._request, self._parent
         # The commits of a squashed or rebased base branch are in the target under other ids.
-        base = add_parent(git, parent, request.fork_point)
+        base = add_parent(git, parent, request.fork_point, *(p.replaced_tip for p in predecessors))
         if request.strategy == MergeStrategy.REBASE:
             commit, tree = self._rebase_commits(base)
         else:

@@ -44,9 +44,7 @@ class MergeRequest(NamedTuple):
     strategy: MergeStrategy = MergeStrategy.MERGE
     message: str | None = None
     base_number: int | None = None  # The request in this ticket for the branch's unmerged base.
-    fork_point: str | None = (
-        None  # The last commit of `tip` that is not its own, nor in the target.
-    )
+    fork_point: str | None = None  # The `excluded_commit` of its `ForkPoint`.
     keeps_worktree: bool = False
 
     @property
@@ -60,6 +58,7 @@ class Predecessor(NamedTuple):
     branch: str
     parent: str
     commit: str
+    replaced_tip: str | None = None  # Its tip, if it was squashed or rebased.
 
 
 class RequestState(NamedTuple):
@@ -97,7 +96,11 @@ _TICKET_CODEC = records.define_record(
     _Ticket, requests=("requests", records.define_sequence(MERGE_REQUEST_CODEC))
 )
 _PREDECESSOR_CODEC = records.define_record(
-    Predecessor, branch=("branch", STRING), parent=("parent", STRING), commit=("commit", STRING)
+    Predecessor,
+    branch=("branch", STRING),
+    parent=("parent", STRING),
+    commit=("commit", STRING),
+    replaced_tip=("replaced_tip", _OPTIONAL_STRING),
 )
 _STATE_CODEC = records.define_record(
     RequestState,

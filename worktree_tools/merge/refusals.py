@@ -40,11 +40,13 @@ class ConflictError(WttError):
         super().__init__(ErrorCode.CONFLICT, message, remedy)
         self.paths = paths
 
-    def add_predecessors(self, git: Git, predecessors: Sequence[tuple[str, str, str]]) -> None:
+    def add_predecessors(
+        self, git: Git, predecessors: Sequence[tuple[str, str, str, object]]
+    ) -> None:
         """Add to the message those of `predecessors` that changed a conflicting path."""
         branches = [
             branch
-            for branch, parent, commit in predecessors
+            for branch, parent, commit, _ in predecessors
             if set(self.paths).intersection(list_changed_paths(git, parent, commit))
         ]
         if branches:
