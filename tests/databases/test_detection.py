@@ -48,6 +48,13 @@ def test_connection_string_is_parsed_and_only_its_name_changes(template, expecte
         ("DB_DATABASE=shop DB_CONNECTION=mariadb DB_HOST=h DB_SOCKET=/s", (MYSQL, "/s", 0, "", "")),
         ("APP_DB_NAME=shop APP_DB_HOST=h", (Engine.UNKNOWN, "h", 0, "", "")),
         ("SQL_DATABASE=shop SQL_ENGINE=django.db.backends.mysql", (MYSQL, "", 0, "", "")),
+        ("database_name=shop database_hostname=h", (Engine.UNKNOWN, "h", 0, "", "")),
+        ("APP__DB__NAME=shop APP__DB__PORT=6", (Engine.UNKNOWN, "", 6, "", "")),
+        ("DBNAME=shop DBHOST=h", (Engine.UNKNOWN, "h", 0, "", "")),
+        ("DB_NAME=shop", (Engine.UNKNOWN, "", 0, "", "")),
+        ("DB_NAME=shop URI=mongodb+srv://h/", (Engine.UNSUPPORTED, "h", 0, "", "")),
+        ("POSTGRES_DB_TEST=shop POSTGRES_PORT=6", (POSTGRES, "", 6, "", "")),
+        ("TYPEORM_DATABASE=shop TYPEORM_CONNECTION=mysql", (MYSQL, "", 0, "", "")),
         ("TEST_DB_NAME=shop DB_PORT=6", (Engine.UNKNOWN, "", 6, "", "")),
     ],
 )
@@ -73,6 +80,15 @@ def test_sqlite_path_is_extracted(value, expected_path):
     assert (reference.server.engine, reference.name) == (Engine.SQLITE, expected_path)
 
 
+@pytest.mark.parametrize(
+    "template", ["libsql://{}", "mongodb+srv://u:p@{}/?w=1", "prisma://{}/?key=k", "mysql://{}:6"]
+)
+def test_host_is_the_name_of_a_remote_database_that_has_no_other(template):
+    (reference,) = find_references({"URL": template.format("db.example.invalid")})
+    assert reference.server.engine is not Engine.SERVICE
+    assert reference.format_value("copy") == template.format("copy")
+
+
 def test_unrelated_variables_name_no_database():
     variables = {
         "APP_NAME": "shop",
@@ -80,6 +96,7 @@ def test_unrelated_variables_name_no_database():
         "POSTGRES_CONTAINER_NAME": "shop",
         "USE_POSTGRES_DB": "true",
         "REDIS_DB": "0",
+        "NOTION_DATABASE_NAME": "shop",
         "API_URL": "https://localhost/postgres",
         "KEY_FILE": "file:///etc/key.pem",
         "CACHE": "sqlite:///:memory:",

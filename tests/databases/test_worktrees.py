@@ -160,6 +160,50 @@ def test_each_check_gets_a_fresh_copy_that_is_dropped(repo, postgres, origin, mo
     assert (postgres.count_items(), postgres.list_databases()) == (3, names)
 
 
+@pytest.mark.parametrize("path", [".env", "packages/schema/.env", "linked.env"])
+def test_check_that_sources_a_tracked_or_linked_file_gets_its_own_name(repo, tmp_path, path):
+    repo.commit({".gitignore": "linked.env\n"})
+    repo.write_files({path: f"DATABASE_URL={REMOTE_URL}\n"})
+    script = f'. ./{path}; echo $DATABASE_URL >>{tmp_path}/urls; test -z "$(git status -s)"'
+    repo.commit({"check.sh": script})
+    repo.run_git("add", "--all")
+    repo.configure('[worktree]\nlink = ["*ed.env"]\n[merge]\nchecks = ["sh check.sh"]\n')
+    for name in ("first", "second"):
+        create_task(repo, name)
+        repo.run_wtt("merge", name)
+    urls = set((tmp_path / "urls").read_text().split())
+    assert [url.count("_wtt_") for url in urls] == [1, 1]
+    assert (repo / path).read_text() == f"DATABASE_URL={REMOTE_URL}\n"
+
+
+def test_url_is_changed_in_other_copied_files(repo):
+    url = f"postgresql://127.0.0.1:{find_free_port()}/shop"
+    repo.commit({".gitignore": ".env\n.mcp.json\n"})
+    others = [f"{url}2", REMOTE_URL, "http://localhost/shop"]
+    repo.write_files({".env": f"DATABASE_URL={url}\n", ".mcp.json": json.dumps([url, *others])})
+    task = repo.create_worktree("task")
+    task.run_wtt("setup", "--refresh")
+    own_url = dotenv_values(task / ".env")["DATABASE_URL"]
+    assert json.loads((task / ".mcp.json").read_text()) == [own_url, *others] != [url, *others]
+
+
+def test_configured_url_does_not_exempt_a_database_on_another_server(repo):
+    url = f"postgresql://127.0.0.1:{find_free_port()}/shop"
+    repo.write_files({".env": f"DATABASE_URL={url}\n"})
+    repo.configure(f'[worktree.env]\nREPORT_URL = "{REMOTE_URL}"\n')
+    assert read_database_name(repo.create_worktree("task")) != "shop"
+
+
+def test_env_file_that_an_install_script_creates_is_isolated(repo):
+    require_program("npm")
+    url = f"postgresql://127.0.0.1:{find_free_port()}/shop"
+    package = {"scripts": {"postinstall": "cp example.env .env"}}
+    lockfile = {"lockfileVersion": 3, "packages": {"": {"hasInstallScript": True}}}
+    repo.commit({"package.json": json.dumps(package), "package-lock.json": json.dumps(lockfile)})
+    repo.commit({"example.env": f"DATABASE_URL={url}\n", ".gitignore": ".env\nnode_modules\n"})
+    assert read_database_name(repo.create_worktree("task")) != "shop"
+
+
 def test_check_in_main_checkout_uses_current_files_and_a_copy(repo, postgres):
     repo.write_files({".env": f"DATABASE_URL={postgres.format_url()}\n"})
     configure_check(repo)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 lazy from dotenv.parser import Binding, parse_stream
 
-from worktree_tools.fs import MAX_USER_FILE_BYTES, read_bytes_if_exists, write_atomically
+from worktree_tools.fs import MAX_USER_FILE_BYTES
 
 ENV_FILE_NAME = ".env"
 
@@ -82,13 +82,6 @@ def set_env_values(content: bytes, values: Mapping[str, str]) -> bytes:
         body += newline
     body += "".join(f"{k}={_quote_value(value)}{newline}" for k, value in missing_values.items())
     return os.fsencode(_BOM * text.startswith(_BOM) + body)
-
-
-def write_env_values(path: Path, values: Mapping[str, str]) -> None:
-    """Assign `values` in the file `path`. Replacing it also ends any sharing through a link."""
-    content = read_bytes_if_exists(path)
-    mode = 0o600 if content is None else None
-    write_atomically(path, set_env_values(content or b"", values), mode)
 
 
 def append_missing_assignments(content: bytes, template: bytes) -> bytes:

@@ -22,8 +22,8 @@ _ENGINE_PATTERNS = frozendict(
         Engine.POSTGRES: r"postgres\w*|postgis|pg|pgsql|psql|pgx|ecto|timescale\w*",
         Engine.MYSQL: r"mysql\w*|mariadb|trilogy",
         Engine.SQLITE: r"sqlite3?|spatialite",
-        Engine.UNSUPPORTED: r"mongo\w*|mssql|sqlsrv|sqlserver|clickhouse|cockroach\w*",
-        Engine.SERVICE: r"redis\w*|valkeys?|(py)?amqps?|kafka|nats|mqtts?|memcached?|libsql|prisma",
+        Engine.UNSUPPORTED: r"mongo\w*|mssql|sql(srv|server)|clickhouse|cockroach\w*|libsql|prisma",
+        Engine.SERVICE: r"redis\w*|valkeys?|(py)?amqps?|kafka|nats|mqtts?|memcached?",
     }
 )
 DEFAULT_PORTS = frozendict({Engine.POSTGRES: 5432, Engine.MYSQL: 3306})
@@ -59,8 +59,12 @@ class Server(NamedTuple):
 
     @property
     def address(self) -> str:
-        port = self.port or DEFAULT_PORTS.get(self.engine)
-        return f"{self.host or 'localhost'}:{port}" if port else self.host or "localhost"
+        host = self.host or "localhost"
+        return f"{host}:{self.effective_port}" if self.effective_port else host
+
+    @property
+    def effective_port(self) -> int:
+        return self.port or DEFAULT_PORTS.get(self.engine, 0)
 
     @property
     def is_local(self) -> bool:
@@ -101,17 +105,16 @@ def find_references(
     scope = {**defaults, **variables}
     urls = [url for key, value in scope.items() if (url := _parse_url(key, value, scope))]
     references = [url for url in urls if url.variable in variables]
+    scope = {_normalize_variable(key): value for key, value in scope.items()}
     for key in sorted(variables.keys() - {url.variable for url in urls}):
-        if reference := _parse_name_variable(key, scope, urls):
-            references.append(reference)
+        if reference := _parse_name_variable(_normalize_variable(key), variables[key], scope, urls):
+            references.append(reference._replace(variable=key))
     return [_add_administrator(reference, scope) for reference in references]
 
 
 def may_name_database(text: str) -> bool:
     """Return False if an env file with `text` need not be parsed."""
-    pattern = "|".join(
-        [r"db\b|db_|\.db|dbname|database|sql|@tcp|@unix", *_ENGINE_PATTERNS.values()]
-    )
+    pattern = "|".join([r"\$|db|database|sql|@tcp|@unix", *_ENGINE_PATTERNS.values()])
     return bool(re.search(pattern, text.lower()))
 
 
@@ -122,6 +125,12 @@ def mask_password(value: str) -> str:
     if match and match["password"]:
         return f"{value[: match.start('password')]}***{value[match.end('password') :]}"
     return value
+
+
+def _normalize_variable(variable: str) -> str:
+    """Convert spellings such as `db__name`, `DBNAME` and `DB_NAME_TEST` to the usual one."""
+    variable = re.sub(r"^DB(?=[A-Z])", "DB_", variable.upper().replace("__", "_"))
+    return f"TEST_{variable.removesuffix('_TEST')}" if variable.endswith("_TEST") else variable
 
 
 def _identify_engine(text: str) -> Engine | None:
@@ -230,7 +239,12 @@ def _parse_server_url(
     if engine is Engine.POSTGRES and (name := scope.get("PGDATABASE") or server.user):
         prefix, suffix = value[: match.end("host")], value[max(match.end("host"), span[1]) :]
         return DatabaseReference(variable, server, name, f"{prefix}/", suffix, is_url_encoded=True)
-    return DatabaseReference(variable, server._replace(engine=Engine.SERVICE), "")
+    if server.is_local:
+        return DatabaseReference(variable, server._replace(engine=Engine.SERVICE), "")
+    # The host selects the database, so that is the name which a check must not get.
+    start = match.start("host")
+    end = start + len(re.sub(r":\d*$", "", match["host"]))
+    return _build_reference(variable, server, value, (start, end))
 
 
 def _parse_sqlite_url(variable: str, value: str) -> DatabaseReference | None:
@@ -264,10 +278,9 @@ def _parse_keyword_string(
 
 
 def _parse_name_variable(
-    variable: str, scope: Mapping[str, str], urls: list[DatabaseReference]
+    variable: str, name: str, scope: Mapping[str, str], urls: list[DatabaseReference]
 ) -> DatabaseReference | None:
     """Parse a variable such as `DB_DATABASE`, together with those that have the same prefix."""
-    name = scope[variable]
     match = re.fullmatch(_NAME_VARIABLE_PATTERN, variable)
     if not match or re.fullmatch(r"(?i)\d*|true|false|yes|no|on|off|null|:memory:", name):
         return None
@@ -278,24 +291,24 @@ def _parse_name_variable(
     if "TEST_" in prefix:  # `TEST_DB_NAME` is on the server of `DB_NAME`.
         fields = dict(_iterate_fields(prefix.replace("TEST_", ""), scope)) | fields
     drivers = (fields.get(key, "") for key in ("connection", "engine", "driver", "dialect", "type"))
-    prefix_engine = _identify_engine(prefix)
-    engine = _identify_engine(" ".join(drivers)) or prefix_engine
+    engine = _identify_engine(" ".join([*drivers, prefix]))
     is_database_prefix = re.search(r"(?:^|_)(?:DB|DATABASES?|SQL)_(?:TEST_)?$", prefix)
     # `POSTGRES_CONTAINER_NAME` and `APP_NAME` are no databases.
     is_engine_prefix = _identify_engine(prefix.removesuffix("TEST_").rstrip("_").split("_")[-1])
     is_name_suffix = variable == f"{prefix}NAME"
-    if not (is_database_prefix or is_engine_prefix or (prefix_engine and not is_name_suffix)):
-        return None
-    if engine is Engine.SERVICE:
+    is_database = is_database_prefix or is_engine_prefix or (engine and not is_name_suffix)
+    if not is_database or engine is Engine.SERVICE:
         return None
     if engine is Engine.SQLITE:
         return DatabaseReference(variable, Server(engine), name)
-    # Compose's `POSTGRES_DB` often has no address but that in a URL with the same name.
+    # The address is often only in a URL, which has the same name or none.
     if not fields.keys() & {"host", "server", "port", "socket"}:
-        for url in urls:
-            if url.name == name:
+        for url in sorted(urls, key=lambda url: url.name != name):
+            if url.name in (name, url.server.host) and engine in (None, url.server.engine):
                 return DatabaseReference(variable, url.server, name)
-    if not engine and not fields.keys() & {"host", "port", "user", "username", "password"}:
+    # Without an account, a variable such as `NOTION_DATABASE_NAME` belongs to another service.
+    has_account = fields.keys() & {"host", "port", "user", "username", "password"}
+    if not (engine or has_account or re.fullmatch("(TEST_)?(DB|DATABASE)_", prefix)):
         return None
     server = _build_server(engine or Engine.UNKNOWN, fields, scope)
     if not server.user and variable == "POSTGRES_DB":  # The default of the Docker image.

@@ -30,8 +30,8 @@ SQLITE_SUFFIXES = (".sqlite3", ".sqlite")
 
 # No program loads a tracked env file with one of these words in its path during development.
 _INACTIVE_WORD_PATTERN = (
-    r"(?i)(?<![a-z])(?:examples?|samples?|templates?|tpl|dist|schema|fixtures?|testdata"
-    r"|prod|production|staging)(?![a-z])"
+    r"(?i)(?<![a-z])(?:examples?|samples?|templates?|fixtures?|testdata|prod|production|staging"
+    r"|(?:tpl|dist|schema)(?!.*/))(?![a-z])"
 )
 # The files that override `.env`, as in Vite, Next.js, Rails and Symfony. The last one wins.
 _OVERRIDE_ORDER = (".env", ".env.development", ".env.local", ".env.development.local")
@@ -157,10 +157,12 @@ class Isolation:
         values = self._configured_values
         if reference.variable in (*values, *self._snapshot.config.shared_databases):
             return True
-        # As with `POSTGRES_DB = "app_{slug}"`, or a server of its own on `{port+1}`.
-        names = (other.name for other in self.files.references if other.variable in values)
-        return reference.name in names or (
-            bool(values) and reference.server.port in self._owner.ports
+        if values and reference.server.port in self._owner.ports:  # Its own server, on `{port+1}`.
+            return True
+        return any(  # As with `POSTGRES_DB = "app_{slug}"`, which a URL includes.
+            other.name == reference.name and (not other.prefix or other.server == reference.server)
+            for other in self.files.references
+            if other.variable in values
         )
 
     def get_name(self, assignment: Assignment, reference: DatabaseReference) -> str:

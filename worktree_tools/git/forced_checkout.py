@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 lazy import shutil
@@ -42,7 +42,10 @@ class ForcedCheckout:
         A submodule is populated unless the checkout `source` has it without content.
         """
         # A skip-worktree or assume-unchanged flag would leave its file unchanged.
-        if any(entry.tag != "H" for entry in list_index_entries(self._git)):
+        tags = {e.path: e.tag for e in list_index_entries(self._git) if e.tag != "H"}
+        if set(tags.values()) == {"h"}:
+            self._update_index(self._git, tags, "--no-assume-unchanged")
+        elif tags:
             (self._git.git_directory / "index").unlink()
         self._run("checkout", "--quiet", "--force", "--no-recurse-submodules", "--detach", commit)
         if path_exists(self._git.directory / ".gitmodules"):
@@ -53,7 +56,7 @@ class ForcedCheckout:
 
     def write_tree_with_paths(self, paths: Sequence[str]) -> str:
         """Stage the files `paths`, and return the tree of the index."""
-        self._run("update-index", "-z", "--stdin", stdin=encode_fields(paths))
+        self._update_index(self._git, paths)
         return self._run("write-tree").text
 
     @contextmanager
@@ -66,8 +69,8 @@ class ForcedCheckout:
         """Return the patch from `baseline` to the files, which is empty if they are equal."""
         return self._run("diff-files", "-p", "--ignore-submodules=untracked", git=baseline).text
 
-    def accept_files_with_equal_content(self, baseline: Git) -> None:
-        """Update `baseline` for each file that differs from it but has the committed bytes.
+    def accept_expected_changes(self, baseline: Git, hidden_paths: Collection[str]) -> None:
+        """Hide `hidden_paths` from git, and update `baseline` for files with the committed bytes.
 
         npm makes a package's `bin` files executable, and git reports a file as modified if it
         was committed with line endings that its attributes now normalize.
@@ -78,10 +81,16 @@ class ForcedCheckout:
             for metadata, path in zip(fields[::2], fields[1::2], strict=True)
             if metadata.startswith(":100") and metadata.endswith("M")
         }
+        for git in (self._git, baseline):
+            self._update_index(git, old_ids.keys() & hidden_paths, "--assume-unchanged")
         for paths in itertools.batched(old_ids, _MAX_PATH_ARGUMENT_COUNT, strict=False):
             new_ids = self._run("hash-object", "--no-filters", "--", *paths).lines
             equal = (p for p, new_id in zip(paths, new_ids, strict=True) if new_id == old_ids[p])
-            self._run("update-index", "-z", "--stdin", git=baseline, stdin=encode_fields(equal))
+            self._update_index(baseline, equal)
+
+    def _update_index(self, git: Git, paths: Iterable[str], *options: str) -> None:
+        if fields := encode_fields(paths):
+            self._run("update-index", *options, "-z", "--stdin", git=git, stdin=fields)
 
     def _check_out_submodules(self, source: Path | None) -> None:
         updater = SubmoduleUpdater(is_forced=True, git_options=self._options, env=self._env)

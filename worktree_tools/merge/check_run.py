@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from worktree_tools.config.settings import DependencyMethod
 from worktree_tools.databases.copies import load_copies
+from worktree_tools.databases.isolation import load_owner
 from worktree_tools.databases.retention import drop_check_databases
 from worktree_tools.errors import ErrorCode, WttError
 from worktree_tools.formatting import format_truncated_list
@@ -145,7 +146,8 @@ def run_hermetic_checks(
         if failure := convert_setup_findings(setup.findings):
             return failure._replace(detail="\n".join(filter(None, (failure.detail, database_note))))
         if checkout.diff_tracked_files(baseline):
-            checkout.accept_files_with_equal_content(baseline)
+            owner = load_owner(worktree.git_directory)
+            checkout.accept_expected_changes(baseline, owner.written_files if owner else ())
             if patch := checkout.diff_tracked_files(baseline):
                 return _build_modification_failure(None, patch, runner.log_path)
         for command in commands:

@@ -154,7 +154,7 @@ def _build_scripts_step(context: SetupContext, project: Project) -> Step:
         key += project.compute_digest(paths)
     return Step(
         f"scripts:{project.identifier}",
-        partial(installs.install_dependencies, project=project),
+        partial(_run_scripts, project=project),
         key,
         f"Files have changed since {project.manager} ran the project's build scripts.",
         reads_source=True,
@@ -248,6 +248,11 @@ def _report_skipped_projects(context: SetupContext) -> Iterator[Finding]:
             "checkout has not installed them. Install them there to get them in every worktree."
         )
         yield Finding(FindingCode.ABSENT, roots[0], None, message)
+
+
+def _run_scripts(context: SetupContext, project: Project) -> Iterator[Finding]:
+    yield from installs.install_dependencies(context, project)
+    yield from env_setup.isolate_recreated_env_files(context)
 
 
 def _run_command(context: SetupContext, command: str) -> Iterator[Finding]:

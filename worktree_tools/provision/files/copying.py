@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from worktree_tools.config.env_file import (
-    ENV_FILE_NAME,
     SourceReferences,
     append_missing_assignments,
     read_env_file,
@@ -106,7 +105,9 @@ def _provision_entry(
 ) -> Iterator[Finding]:
     path, source = entry.path, context.snapshot.source_directory
     destination, link = context.checkout / path, ProvisionedPath(path, ProvisionMethod.LINK)
-    is_shared = is_shared_entry(source, entry)
+    # Through a link, a check would read the name of the developer's database.
+    needs_copy = context.is_check and is_env_file(path) and (source / path).is_file()
+    is_shared = is_shared_entry(source, entry) and not needs_copy
     local_target = None if is_shared else _find_local_link_target(context, path, planned_paths)
     is_own_link = link in context.record.provisioned_paths and destination.is_symlink()
     # The source may have moved, or the config may now ask for a copy.
@@ -124,8 +125,6 @@ def _provision_entry(
         create_ignored_link(context.snapshot, context.worktree, path, local_target)
         context.save_provisioned_path(ProvisionedPath(path, ProvisionMethod.COPY), [path])
     else:
-        if path == ENV_FILE_NAME:
-            context.save_record(context.record._replace(env_values={}))
         if context.is_check:
             _synchronize_path(context, path)
         else:
@@ -317,8 +316,6 @@ def _refresh_directory(context: SetupContext, entry: CopyPlanEntry) -> None:
 def _refresh_file(context: SetupContext, entry: CopyPlanEntry, *, is_unedited: bool) -> None:
     source, destination = context.snapshot.source_directory, context.checkout / entry.path
     if is_unedited:
-        if is_env_file(entry.path):  # `worktree.env` has to be written again.
-            _forget_env_values(context, entry.path)
         _replace_file(context, entry.path)
     elif is_env_file(entry.path) and is_file(destination, follow_symlinks=False):
         template = read_env_file(source / entry.path)
@@ -329,11 +326,6 @@ def _refresh_file(context: SetupContext, entry: CopyPlanEntry, *, is_unedited: b
     elif compute_file_digest(destination) != compute_file_digest((source / entry.path).resolve()):
         predicate = "was edited in the worktree, so it was not refreshed."
         context.findings.append(entry.build_finding(FindingCode.ALREADY_PRESENT, predicate))
-
-
-def _forget_env_values(context: SetupContext, replaced_path: str) -> None:
-    if (context.checkout / ENV_FILE_NAME).resolve() == context.checkout / replaced_path:
-        context.save_record(context.record._replace(env_values={}))
 
 
 def _replace_file(context: SetupContext, path: str) -> None:

@@ -2,12 +2,18 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from worktree_tools.config import env_file
 from worktree_tools.config.env_file import ENV_FILE_NAME
-from worktree_tools.databases.detection import DatabaseReference, Engine
+from worktree_tools.databases.detection import (
+    DEFAULT_PORTS,
+    DatabaseReference,
+    Engine,
+    find_references,
+)
 from worktree_tools.databases.isolation import (
     SQLITE_SUFFIXES,
     Assignment,
@@ -38,6 +44,10 @@ lazy from worktree_tools.databases.client import DatabaseError
 
 _SHARED_KEY = "worktree.shared_databases"
 _RAILS_CONFIG_PATH = "config/database.yml"
+_URL_PATTERN = r"""\b[\w+]{1,40}://[^\s"'`]+"""
+# A check gets the values of these tracked files only as exports: tests may compare a file of
+# theirs, and nothing loads `.envrc` in a check.
+_EXPORTED_PATH_PATTERN = r"(^|/)(_*(tests?|specs?)_*/|\.envrc)"
 _EXPORT_HINT = 'Commands that wtt starts have the values; in a shell, run `eval "$(wtt env)"`.'
 
 
@@ -82,7 +92,7 @@ def _isolate_databases(
     context: SetupContext, owner: DatabaseOwner, values: Mapping[str, str]
 ) -> list[Finding]:
     snapshot, worktree = context.snapshot, context.worktree
-    written_files, unwritten_files = owner.written_files, owner.unwritten_files
+    written_files = owner.written_files
     isolation = Isolation(snapshot, worktree, owner, os.environ, values)
     exports = isolation.list_exports()
     unwritten_names = _list_unwritten_names(isolation, owner, values)
@@ -91,6 +101,7 @@ def _isolate_databases(
     save_owner(worktree, owner)
     for path in written_files:
         _write_database_names(context, isolation, path)
+    _write_database_urls(context, isolation)
     # Of a tracked file, only an exported value is isolated, and so needs a copy.
     assignments = [
         item
@@ -102,7 +113,7 @@ def _isolate_databases(
         )
     ]
     return [
-        *_report_unwritten_values(context, unwritten_names, unwritten_files),
+        *_report_unwritten_values(context, unwritten_names, owner.unwritten_files),
         *_report_exports(isolation, owner, exports),
         *_report_shared_databases(context, assignments),
         *_copy_server_databases(context, isolation, owner, assignments),
@@ -176,6 +187,9 @@ def _find_env_files(context: SetupContext, *, needs_root_file: bool) -> Database
     }
     copied = {p for p in private_paths if copied_paths & {p, *list_parent_paths(p)}}
     ignored = copied | select_ignored_paths(context.worktree.git, private_paths - copied)
+    if context.is_check:  # `source .env` and Make's `include` would override an exported value.
+        tracked = (target for target in targets.values() if target in context.tracked_paths)
+        ignored.update(path for path in tracked if not re.search(_EXPORTED_PATH_PATTERN, path))
     written = {path for path in paths if targets[path] in ignored}
     port, slug = get_allocation(context.snapshot, context.worktree)
     owner = load_owner(context.worktree.git_directory) or DatabaseOwner(os.urandom(16).hex(), slug)
@@ -237,6 +251,32 @@ def _write_database_names(context: SetupContext, isolation: Isolation, path: str
     unknown_values = {reference.variable: "\0" for reference in files.references}
     defaults = files.get_defaults(path) | unknown_values
     _write_file(context, path, env_file.edit_assignments(files.contents[path], edits, defaults))
+
+
+def _write_database_urls(context: SetupContext, isolation: Isolation) -> None:
+    """Change the URLs of isolated databases in the other copied files, such as `.mcp.json`."""
+    own_names = {}
+    for item in isolation.files.assignments:
+        reference = item.reference
+        if reference and reference.server.is_local and reference.server.engine in DEFAULT_PORTS:
+            source_name = copies.get_source_name(context.snapshot.common_directory, reference.name)
+            if not isolation.is_configured(reference):
+                port = reference.server.address.rpartition(":")[2]
+                own_names[source_name, port] = isolation.get_name(item, reference)
+
+    def replace_url(match: re.Match[str]) -> str:
+        for url in find_references({"URL": match[0]}):
+            name = own_names.get((url.name, url.server.address.rpartition(":")[2]))
+            if name and url.server.is_local:
+                return url.format_value(name)
+        return match[0]
+
+    for entry in context.record.provisioned_paths if own_names else ():
+        location = context.checkout / entry.path
+        if not (is_env_file(entry.path) or location.is_symlink()):
+            text = os.fsdecode(env_file.read_env_file(location))
+            if "\0" not in text and (new_text := re.sub(_URL_PATTERN, replace_url, text)) != text:
+                _write_file(context, entry.path, os.fsencode(new_text))
 
 
 def _list_unwritten_names(
