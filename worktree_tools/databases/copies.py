@@ -6,7 +6,7 @@ Records have no passwords. A database is dropped only if it has a record and car
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 lazy import shlex
@@ -226,16 +226,12 @@ def _connect_as_creator(copy: DatabaseCopy, accounts: Sequence[Server]) -> Itera
         if account.is_local and account.port in (0, recorded.port or account.port)
     ]
     # The last attempt relies on a password file, or on a server that needs no password.
-    *attempts, last_attempt = dict.fromkeys([*candidates, recorded])
-    for server in attempts:
-        is_connected = False
-        try:
-            with _connect(copy, server) as client:
-                is_connected = True
-                yield client
-                return
-        except DatabaseError:
-            if is_connected:
-                raise
-    with _connect(copy, last_attempt) as client:
+    servers = list(dict.fromkeys([*candidates, recorded]))
+    with ExitStack() as stack:
+        for server in servers[:-1]:
+            with suppress(DatabaseError):
+                client = stack.enter_context(_connect(copy, server))
+                break
+        else:
+            client = stack.enter_context(_connect(copy, servers[-1]))
         yield client

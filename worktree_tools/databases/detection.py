@@ -114,8 +114,8 @@ def find_references(
 
 def may_name_database(text: str) -> bool:
     """Return False if an env file with `text` need not be parsed."""
-    pattern = "|".join([r"\$|db|database|sql|@tcp|@unix", *_ENGINE_PATTERNS.values()])
-    return bool(re.search(pattern, text.lower()))
+    words = r"\$|db(\b|_|name)|\.db|database|sql|@tcp|@unix"
+    return bool(re.search("|".join([words, *_ENGINE_PATTERNS.values()]), text.lower()))
 
 
 def mask_password(value: str) -> str:
@@ -200,11 +200,8 @@ def _parse_url(variable: str, value: str, scope: Mapping[str, str]) -> DatabaseR
         return _parse_server_url(variable, value, scope)
     if "dbname" in value or "database=" in value.lower():
         return _parse_keyword_string(variable, value, scope)
-    if value.lower().endswith((".db", ".db3", ".sqlite", ".sqlite3")) and re.search(
-        "DB|DATA|SQL", variable.upper()
-    ):
-        is_path = re.fullmatch(_SQLITE_PATH_PATTERN, value)
-        return DatabaseReference(variable, Server(Engine.SQLITE), value) if is_path else None
+    if re.search("DB|DATA|SQL", variable.upper()) and re.fullmatch(_SQLITE_PATH_PATTERN, value):
+        return DatabaseReference(variable, Server(Engine.SQLITE), value)
     return None
 
 

@@ -133,17 +133,16 @@ class Isolation:
         self._configured_values = configured_values
         paths = [*owner.written_files, *owner.unwritten_files]
         self.files = EnvFiles(worktree.path, paths, environment)
+        assignments = self.files.assignments
+        self.outdated_assignments = [a for a in assignments if self.get_value(a) != a.value]
+        self.unwritten_assignments = [
+            item for item in self.outdated_assignments if item.path not in owner.written_files
+        ]
 
     def list_exports(self) -> list[Assignment]:
         """Return the assignment in effect for each variable that no file can pass to a program."""
-        keys = {
-            item.key
-            for item in self.files.assignments
-            if item.path not in self._owner.written_files and self.get_value(item) != item.value
-        }
-        return list(
-            {item.key: item for item in self.files.assignments if item.key in keys}.values()
-        )
+        keys = {item.key for item in self.unwritten_assignments}
+        return list({a.key: a for a in self.files.assignments if a.key in keys}.values())
 
     def get_value(self, assignment: Assignment) -> str:
         """Return the value that `assignment` must have in this worktree."""
@@ -260,12 +259,9 @@ def list_exported_names(worktree: Worktree) -> list[str]:
 
 def has_development_database(snapshot: RepositorySnapshot) -> bool:
     """Return whether a check in the source would use a database that is not declared shared."""
-    listings = (
-        start_tracked_listing(snapshot.source_git),
-        start_ignored_listing(snapshot.source_git),
-    )
-    tracked_paths, ignored_paths = listings[0].wait().paths, listings[1].wait()
-    paths = filter(is_active_env_file, [*tracked_paths, *ignored_paths])
+    tracked_listing = start_tracked_listing(snapshot.source_git)
+    ignored_paths = start_ignored_listing(snapshot.source_git).wait()
+    paths = filter(is_active_env_file, [*tracked_listing.wait().paths, *ignored_paths])
     return any(path.endswith(SQLITE_SUFFIXES) for path in ignored_paths) or any(
         reference.server.engine is not Engine.SERVICE
         and reference.variable not in snapshot.config.shared_databases
@@ -281,8 +277,8 @@ def has_isolated_database(
 ) -> bool:
     """Return whether a program in the source's `directory` uses only databases that are copied."""
     directories = {directory, *list_enclosing_directories(directory)}
-    paths = [*filter(is_active_env_file, tracked_paths), *filter(is_active_env_file, ignored_paths)]
-    paths = [path for path in paths if (os.path.dirname(path) or ".") in directories]
+    env_paths = filter(is_active_env_file, [*tracked_paths, *ignored_paths])
+    paths = [path for path in env_paths if (os.path.dirname(path) or ".") in directories]
     references = EnvFiles(snapshot.source_directory, paths, {}).references
     references = [item for item in references if item.server.engine is not Engine.SERVICE]
     if not references:

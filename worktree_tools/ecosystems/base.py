@@ -15,7 +15,6 @@ lazy import hashlib
 from worktree_tools.ecosystems.parsing import call_or_default, read_bytes, read_text
 from worktree_tools.fs import is_directory, list_directory
 from worktree_tools.hashing import hash_values
-from worktree_tools.relative_paths import list_enclosing_directories
 lazy from worktree_tools.ecosystems.toolchain import VERSION_MANAGER_FILES, identify_program
 
 # The marker file names in each directory of a checkout, outer directories first.
@@ -65,10 +64,11 @@ class Project:
     ignores_own_install = False  # Whether an installation contains its own .gitignore.
     tracked_paths: Sequence[str] = ()  # Of the whole checkout, sorted.
 
-    def __init__(self, checkout: Path, source: Path, root: str) -> None:
+    def __init__(self, checkout: Path, source: Path, root: str, has_lockfile: bool = True) -> None:
         self.checkout = checkout
         self.source = source  # The checkout that dependencies are copied from.
         self.root = root
+        self.is_locked &= has_lockfile
 
     @property
     def identifier(self) -> str:
@@ -169,9 +169,13 @@ class Project:
         """Yield the paths of the dependencies that are not taken from a registry."""
         return iter(())
 
+    def list_path_dependencies(self) -> list[str]:
+        """As `iterate_path_dependencies`, but a damaged manifest has none."""
+        return call_or_default(lambda: list(self.iterate_path_dependencies()), list)
+
     def list_external_path_dependencies(self) -> list[str]:
         """Return the directories outside the checkout that dependencies name by relative path."""
-        paths: list[str] = call_or_default(lambda: list(self.iterate_path_dependencies()), list)
+        paths = self.list_path_dependencies()
         # Only the outermost directory, since a package may need other files of its repository.
         matches = (re.match(r"(\.\./)+[^/]+(?<!\.\.)(?=/|$)", posixpath.normpath(p)) for p in paths)
         return sorted({match[0] for match in matches if match})
@@ -269,14 +273,6 @@ class Project:
 def has_source_suffix(path: str) -> bool:
     """Return whether `path` is source code, documentation or an asset, judged by its suffix."""
     return path.rpartition(".")[2].lower() in _SOURCE_SUFFIXES
-
-
-def list_outermost_roots(marker_files: MarkerFiles) -> list[str]:
-    return [
-        root
-        for root in marker_files
-        if marker_files.keys().isdisjoint(list_enclosing_directories(root))
-    ]
 
 
 def select_package_manager[P: Project](candidates: Sequence[P]) -> P:

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 lazy import glob
 
-from worktree_tools.ecosystems.base import MarkerFiles, Project, list_outermost_roots
+from worktree_tools.ecosystems.base import MarkerFiles, Project
 from worktree_tools.hashing import hash_values
+from worktree_tools.relative_paths import list_enclosing_directories
 lazy from worktree_tools.ecosystems.toolchain import identify_program
 
 
@@ -17,6 +18,14 @@ class BuildTool(Project):
     is_locked = False
     has_install_step = False
 
+    @classmethod
+    def detect_projects(cls, checkout: Path, source: Path, markers: MarkerFiles) -> list[Project]:
+        projects = (cls(checkout, source, root) for root in markers)
+        return [project for project in projects if project.is_separate_build(markers)]
+
+    def is_separate_build(self, markers: MarkerFiles) -> bool:
+        return markers.keys().isdisjoint(list_enclosing_directories(self.root))
+
     def list_manifest_paths(self) -> list[str]:
         return []
 
@@ -24,6 +33,9 @@ class BuildTool(Project):
 class Go(BuildTool):
     manager = "go"
     lockfile_name = "go.mod"
+
+    def is_separate_build(self, markers: MarkerFiles) -> bool:
+        return True
 
     def iterate_path_dependencies(self) -> Iterator[str]:
         text = "\n".join(map(self.read_file, ("go.mod", "go.work")))
@@ -47,6 +59,13 @@ class Gradle(BuildTool):
 class CMake(BuildTool):
     manager = "cmake"
     lockfile_name = "CMakeLists.txt"
+
+    def is_separate_build(self, markers: MarkerFiles) -> bool:
+        """A Python build backend or cmake-js configures its CMake project itself."""
+        return super().is_separate_build(markers) and not (
+            "build-backend" in self.read_file("pyproject.toml")
+            or "cmake-js" in self.read_file("package.json")
+        )
 
 
 class CustomProject(Project):
@@ -98,26 +117,3 @@ class CustomProject(Project):
 
     def build_install_command(self, options: Sequence[str]) -> str:
         return self._install_command
-
-
-def detect_go_projects(checkout: Path, source: Path, marker_files: MarkerFiles) -> list[Go]:
-    return [Go(checkout, source, root) for root in marker_files]
-
-
-def detect_maven_projects(checkout: Path, source: Path, marker_files: MarkerFiles) -> list[Maven]:
-    return [Maven(checkout, source, root) for root in list_outermost_roots(marker_files)]
-
-
-def detect_gradle_projects(checkout: Path, source: Path, marker_files: MarkerFiles) -> list[Gradle]:
-    return [Gradle(checkout, source, root) for root in list_outermost_roots(marker_files)]
-
-
-def detect_cmake_projects(checkout: Path, source: Path, marker_files: MarkerFiles) -> list[CMake]:
-    """Skip a project that a Python build backend or cmake-js configures."""
-    projects = (CMake(checkout, source, root) for root in list_outermost_roots(marker_files))
-    return [
-        project
-        for project in projects
-        if "build-backend" not in project.read_file("pyproject.toml")
-        and "cmake-js" not in project.read_file("package.json")
-    ]

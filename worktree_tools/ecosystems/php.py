@@ -17,10 +17,6 @@ class Composer(Project):
     lockfile_name = "composer.lock"
     runtimes = ("php",)
 
-    def __init__(self, checkout: Path, source: Path, root: str, is_locked: bool) -> None:
-        super().__init__(checkout, source, root)
-        self.is_locked = is_locked
-
     def declares_dependencies(self) -> bool:
         # Names without a vendor are platform packages.
         pattern = r'"require(-dev)?"\s*:\s*\{[^}]*/'

@@ -6,12 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from worktree_tools.ecosystems.base import MarkerFiles, Project
-lazy from worktree_tools.ecosystems.build_tools import (
-    detect_cmake_projects,
-    detect_go_projects,
-    detect_gradle_projects,
-    detect_maven_projects,
-)
+lazy from worktree_tools.ecosystems.build_tools import CMake, Go, Gradle, Maven
 lazy from worktree_tools.ecosystems.cargo import detect_cargo_projects
 lazy from worktree_tools.ecosystems.node import detect_node_projects
 lazy from worktree_tools.ecosystems.php import detect_composer_projects
@@ -32,11 +27,11 @@ _DETECTORS: dict[tuple[str, ...], Callable[[], Detector]] = {
     ("Cargo.toml", "Cargo.lock"): lambda: detect_cargo_projects,
     ("composer.json", "composer.lock"): lambda: detect_composer_projects,
     ("Gemfile", "Gemfile.lock"): lambda: detect_bundler_projects,
-    ("CMakeLists.txt",): lambda: detect_cmake_projects,
-    ("go.mod",): lambda: detect_go_projects,
-    ("pom.xml",): lambda: detect_maven_projects,
+    ("CMakeLists.txt",): lambda: CMake.detect_projects,
+    ("go.mod",): lambda: Go.detect_projects,
+    ("pom.xml",): lambda: Maven.detect_projects,
     ("settings.gradle", "settings.gradle.kts", "build.gradle", "build.gradle.kts"): lambda: (
-        detect_gradle_projects
+        Gradle.detect_projects
     ),
 }
 MARKER_PATTERNS = tuple(pattern for patterns in _DETECTORS for pattern in patterns)

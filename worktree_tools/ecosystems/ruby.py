@@ -17,10 +17,6 @@ class Bundler(Project):
     runtimes = ("bundle", "ruby")
     user_config_paths = (".bundle/config",)
 
-    def __init__(self, checkout: Path, source: Path, root: str, is_locked: bool) -> None:
-        super().__init__(checkout, source, root)
-        self.is_locked = is_locked
-
     def list_manifest_paths(self) -> list[str]:
         names = ["Gemfile", ".ruby-version", ".bundle/config"]
         names += glob.glob("*.gemspec", root_dir=self.directory)

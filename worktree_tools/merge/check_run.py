@@ -122,7 +122,9 @@ def run_hermetic_checks(
     check_cancelled: CancellationCheck,
 ) -> CheckFailure | None:
     """Run `commands` on `commit` up to the first failure. The caller holds the check lock."""
-    _finish_killed_run(snapshot, progress)
+    previous = snapshot.find_worktree_at(snapshot.check_worktree_path)
+    if previous and not previous.is_missing:  # It still has the files of a killed run's commit.
+        _run_pending_teardown(snapshot, previous, progress)
     cache_patterns = snapshot.config.check_cache_paths
     worktree, checkout = reset_check_worktree(snapshot, commit, keeps_cache=bool(cache_patterns))
     cached_paths = claim_cached_paths(worktree, cache_patterns)
@@ -152,10 +154,7 @@ def run_hermetic_checks(
                 return _build_modification_failure(None, patch, runner.log_path)
         for command in commands:
             if failure := runner.run_check(command):
-                notes = (
-                    _describe_undeclared_packages(snapshot, failure.detail),
-                    database_note,
-                )
+                notes = (_describe_undeclared_packages(snapshot, failure.detail), database_note)
                 failure = failure._replace(detail="\n".join(filter(None, (failure.detail, *notes))))
                 break
             if patch := checkout.diff_tracked_files(baseline):
@@ -178,13 +177,6 @@ def _tear_down_afterwards(
         if load_copies(snapshot.common_directory):
             terminate_command_processes(worktree.path)  # A connection would prevent the drop.
             drop_check_databases(snapshot)
-
-
-def _finish_killed_run(snapshot: RepositorySnapshot, progress: ProgressReporter) -> None:
-    """Run a teardown that is still due, while the worktree has the files of its commit."""
-    worktree = snapshot.find_worktree_at(snapshot.check_worktree_path)
-    if worktree and not worktree.is_missing:
-        _run_pending_teardown(snapshot, worktree, progress)
 
 
 def _run_pending_teardown(

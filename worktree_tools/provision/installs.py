@@ -185,21 +185,17 @@ def _is_fresh_copy(context: SetupContext, project: Project) -> bool:
     return bool(paths) and context.fresh_copies.issuperset(paths)
 
 
-def _has_source_inputs(project: Project) -> bool:
-    source_project = project.for_checkout(project.source)
-    return source_project.compute_input_digest() == project.compute_input_digest()
-
-
 def _compute_copy_key(context: SetupContext, project: Project) -> str | None:
     """Identify a new copy and its inputs. Return None unless those are the source's inputs."""
-    if not _has_source_inputs(project):
+    source_project = project.for_checkout(project.source)
+    if source_project.compute_input_digest() != (input_digest := project.compute_input_digest()):
         return None
     manifests = (
         load_manifest(context.paths.get_manifest(p)) for p in project.list_installed_paths()
     )
     return hash_values(
-        project.compute_input_digest(),
-        project.for_checkout(project.source).compute_state_digest(),
+        input_digest,
+        source_project.compute_state_digest(),
         [manifest and manifest.compute_layout_digest() for manifest in manifests],
         sorted(item for item in os.environ.items() if re.fullmatch(_MANAGER_VARIABLE, item[0])),
     )

@@ -9,7 +9,6 @@ from pathlib import Path
 from worktree_tools.config import env_file
 from worktree_tools.config.env_file import ENV_FILE_NAME
 from worktree_tools.databases.detection import (
-    DEFAULT_PORTS,
     DatabaseReference,
     Engine,
     find_references,
@@ -74,10 +73,8 @@ def isolate_recreated_env_files(context: SetupContext) -> list[Finding]:
     isolation = Isolation(snapshot, context.worktree, owner, os.environ, values)
     names = {
         item.reference.name
-        for item in isolation.files.assignments
-        if item.reference
-        and item.path in owner.written_files
-        and isolation.get_value(item) != item.value
+        for item in isolation.outdated_assignments
+        if item.reference and item.path in owner.written_files
     }
     if not names:
         return []
@@ -92,14 +89,13 @@ def _isolate_databases(
     context: SetupContext, owner: DatabaseOwner, values: Mapping[str, str]
 ) -> list[Finding]:
     snapshot, worktree = context.snapshot, context.worktree
-    written_files = owner.written_files
     isolation = Isolation(snapshot, worktree, owner, os.environ, values)
     exports = isolation.list_exports()
     unwritten_names = _list_unwritten_names(isolation, owner, values)
     owner = owner._replace(exported_names=sorted({*unwritten_names, *(e.key for e in exports)}))
     # The names change before any copy is made, so that a kill leaves no path to an original.
     save_owner(worktree, owner)
-    for path in written_files:
+    for path in owner.written_files:
         _write_database_names(context, isolation, path)
     _write_database_urls(context, isolation)
     # Of a tracked file, only an exported value is isolated, and so needs a copy.
@@ -108,13 +104,11 @@ def _isolate_databases(
         for item in isolation.files.assignments
         if item.reference
         and not isolation.is_configured(item.reference)
-        and (
-            item.path in written_files or item in exports or isolation.get_value(item) == item.value
-        )
+        and (item in exports or item not in isolation.unwritten_assignments)
     ]
     return [
         *_report_unwritten_values(context, unwritten_names, owner.unwritten_files),
-        *_report_exports(isolation, owner, exports),
+        *_report_exports(isolation, exports),
         *_report_shared_databases(context, assignments),
         *_copy_server_databases(context, isolation, owner, assignments),
         *_copy_sqlite_files(context, isolation, assignments),
@@ -188,7 +182,7 @@ def _find_env_files(context: SetupContext, *, needs_root_file: bool) -> Database
     copied = {p for p in private_paths if copied_paths & {p, *list_parent_paths(p)}}
     ignored = copied | select_ignored_paths(context.worktree.git, private_paths - copied)
     if context.is_check:  # `source .env` and Make's `include` would override an exported value.
-        tracked = (target for target in targets.values() if target in context.tracked_paths)
+        tracked = (path for path in paths if path in context.tracked_paths)
         ignored.update(path for path in tracked if not re.search(_EXPORTED_PATH_PATTERN, path))
     written = {path for path in paths if targets[path] in ignored}
     port, slug = get_allocation(context.snapshot, context.worktree)
@@ -236,7 +230,7 @@ def _write_configured_values(
 def _write_database_names(context: SetupContext, isolation: Isolation, path: str) -> None:
     files = isolation.files
     assignments = [item for item in files.assignments if item.path == path]
-    if all(isolation.get_value(item) == item.value for item in assignments):
+    if all(item.path != path for item in isolation.outdated_assignments):
         return
     edits = {}
     for index, item in enumerate(assignments):
@@ -255,19 +249,18 @@ def _write_database_names(context: SetupContext, isolation: Isolation, path: str
 
 def _write_database_urls(context: SetupContext, isolation: Isolation) -> None:
     """Change the URLs of isolated databases in the other copied files, such as `.mcp.json`."""
-    own_names = {}
+    common_directory, own_names = context.snapshot.common_directory, {}
     for item in isolation.files.assignments:
         reference = item.reference
-        if reference and reference.server.is_local and reference.server.engine in DEFAULT_PORTS:
-            source_name = copies.get_source_name(context.snapshot.common_directory, reference.name)
-            if not isolation.is_configured(reference):
-                port = reference.server.address.rpartition(":")[2]
-                own_names[source_name, port] = isolation.get_name(item, reference)
+        if reference and reference.server.is_local and not isolation.is_configured(reference):
+            source_name = copies.get_source_name(common_directory, reference.name)
+            port = reference.server.effective_port
+            own_names[source_name, port] = isolation.get_name(item, reference)
 
     def replace_url(match: re.Match[str]) -> str:
         for url in find_references({"URL": match[0]}):
-            name = own_names.get((url.name, url.server.address.rpartition(":")[2]))
-            if name and url.server.is_local:
+            name = own_names.get((url.name, url.server.effective_port))
+            if name and url.server.is_local and url.server.engine is not Engine.SQLITE:
                 return url.format_value(name)
         return match[0]
 
@@ -318,15 +311,12 @@ def _report_unwritten_values(
             yield Finding(code, path, "worktree.env", message)
 
 
-def _report_exports(
-    isolation: Isolation, owner: DatabaseOwner, exports: Sequence[Assignment]
-) -> Iterator[Finding]:
+def _report_exports(isolation: Isolation, exports: Sequence[Assignment]) -> Iterator[Finding]:
     """Say which variables still name an original for a program that lacks the exports."""
     exported_values = {item.key: isolation.get_value(item) for item in exports}
     origins: dict[str | None, list[Assignment]] = {}
-    for item in isolation.files.assignments:
-        if item.path not in owner.written_files and isolation.get_value(item) != item.value:
-            origins.setdefault(item.path, []).append(item)
+    for item in isolation.unwritten_assignments:
+        origins.setdefault(item.path, []).append(item)
     for path, items in origins.items():
         names = format_truncated_list(sorted({item.key for item in items}))
         origin = f"{path}, which setup may not change" if path else "your environment"
@@ -389,14 +379,13 @@ def _copy_server_databases(
     assignments: Sequence[Assignment],
 ) -> Iterator[Finding]:
     # Several variables may name one database, with accounts that have different privileges.
-    groups: dict[tuple[str, str], list[tuple[Assignment, DatabaseReference]]] = {}
+    groups: dict[tuple[str, int], list[tuple[Assignment, DatabaseReference]]] = {}
     for item in reversed(assignments):
         reference = item.reference
         if not reference or reference.server.engine in (Engine.SQLITE, Engine.SERVICE):
             continue
         if reference.server.is_local:
-            port = reference.server.address.rpartition(":")[2]
-            key = (isolation.get_name(item, reference), port)
+            key = (isolation.get_name(item, reference), reference.server.effective_port)
             groups.setdefault(key, []).append((item, reference))
     for (name, _), group in groups.items():
         item, reference = group[0]
@@ -414,10 +403,9 @@ def _copy_server_databases(
         accounts = dict.fromkeys(account for _, other in group for account in other.accounts)
         errors = []
         for account in accounts:
+            server = copies.resolve_engine(account)
             try:
-                has_source = copies.create_copy(
-                    copy._replace(server=copies.resolve_engine(account))
-                )
+                has_source = copies.create_copy(copy._replace(server=server))
             except DatabaseError as error:
                 errors.append(str(error))
                 continue
@@ -453,9 +441,7 @@ def _list_ignored_sqlite_files(source: Path, ignored_paths: Sequence[str]) -> It
 
 
 def _copy_sqlite_files(
-    context: SetupContext,
-    isolation: Isolation,
-    assignments: Sequence[Assignment],
+    context: SetupContext, isolation: Isolation, assignments: Sequence[Assignment]
 ) -> Iterator[Finding]:
     source, checkout = context.snapshot.source_directory, context.checkout
     ignored_paths = context.source_ignored_paths

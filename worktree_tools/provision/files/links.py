@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from worktree_tools.ecosystems.base import Project
-from worktree_tools.ecosystems.parsing import call_or_default
 from worktree_tools.fs import is_same_path, list_directory
 from worktree_tools.git.index import select_ignored_paths
 from worktree_tools.git.worktrees import Worktree
@@ -82,15 +80,9 @@ def list_external_dependencies(snapshot: RepositorySnapshot) -> list[Path]:
     ]
     for project in build_source_plan(snapshot).projects:
         paths += project.list_external_path_dependencies()
-        paths += _list_absolute_dependencies(project)
+        paths += filter(os.path.isabs, project.list_path_dependencies())
     targets = {Path(os.path.normpath(source / path)) for path in paths}
     return sorted(t for t in targets if not (source.is_relative_to(t) or root.is_relative_to(t)))
-
-
-def _list_absolute_dependencies(project: Project) -> list[str]:
-    return call_or_default(
-        lambda: list(filter(os.path.isabs, project.iterate_path_dependencies())), list
-    )
 
 
 def _may_create_link(context: SetupContext, link: Path) -> bool:
