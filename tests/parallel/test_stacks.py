@@ -149,3 +149,16 @@ def test_merge_of_plain_stack_in_one_command_applies_removal(repo, strategy, has
     repo.run_wtt("merge", "--strategy", strategy, *names, status=int(has_failing_branch))
     assert (repo / "more").exists()
     assert not (repo / "debug").exists()
+
+
+def test_merge_of_plain_stack_with_rebased_base_applies_removal(repo):
+    base = repo.add_worktree("base")
+    base.commit({"feature": "one", "debug": "trace"})
+    child = repo.add_worktree("child", "base")
+    child.run_git("rm", "-q", "debug")
+    child.commit({"more": "two"})
+    repo.commit({"later": ""})
+    base.run_git("rebase", "-q", "main")
+    repo.run_wtt("merge", "base", "child")
+    assert (repo / "more").exists()
+    assert not (repo / "debug").exists()

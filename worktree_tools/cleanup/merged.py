@@ -303,6 +303,17 @@ class MergeDetector:
         return read_patches(self._git, [*commits, *diffs], paths)
 
 
+def find_merged_commit(git: Git, target: str, tip: str, fork_commit: str | None) -> str | None:
+    """Return the last commit of `tip` after `fork_commit` up to which `target` has the changes."""
+    graph = CommitGraph(git, [target, tip])
+    start = fork_commit if fork_commit in graph.parents else graph.find_merge_base(tip, target)
+    if not start or len(commits := graph.list_descendant_chain(start, tip)) < 2:
+        return None
+    detector = MergeDetector(git, graph, target, {tip: tip})
+    prefix = detector.find_merged_prefixes({tip: CommitRange(start, commits, {})}).get(tip)
+    return commits[prefix.commit_count - 1] if prefix and not prefix.is_reverted else None
+
+
 def _count_matched(commit_range: CommitRange, matches: list[_Match]) -> int:
     return commit_range.commits.index(matches[-1].change.commit) + 1 if matches else 0
 

@@ -24,6 +24,7 @@ from worktree_tools.merge.refusals import ConflictError, build_nothing_to_merge_
 from worktree_tools.process.spawning import format_wtt_command
 from worktree_tools.progress import ProgressReporter
 from worktree_tools.repository import RepositorySnapshot
+lazy from worktree_tools.cleanup.merged import find_merged_commit
 lazy from worktree_tools.merge.check_worktree import (
     lock_check_worktree,
     reset_check_worktree,
@@ -64,7 +65,10 @@ class CandidateBuilder:
         """
         git, request, parent = self._git, self._request, self._parent
         # The commits of a squashed or rebased base branch are in the target under other ids.
-        base = add_parent(git, parent, request.fork_point, *(p.replaced_tip for p in predecessors))
+        inherited = [request.fork_point, *(merge.replaced_tip for merge in predecessors)]
+        if predecessors:  # One may be a rewritten version of the branch's base.
+            inherited.append(find_merged_commit(git, parent, request.tip, request.fork_point))
+        base = add_parent(git, parent, *inherited)
         if request.strategy == MergeStrategy.REBASE:
             commit, tree = self._rebase_commits(base)
         else:
