@@ -176,6 +176,23 @@ def test_check_that_sources_a_tracked_or_linked_file_gets_its_own_name(repo, tmp
     assert (repo / path).read_text() == f"DATABASE_URL={REMOTE_URL}\n"
 
 
+def test_name_is_changed_in_other_dotenv_dialects(repo):
+    url = f"postgresql://127.0.0.1:{find_free_port()}/shop"
+    content = f'A: {url}?a=b\r\nB=`{url}` # c\r\ndeclare -x C="{url}"\r\nD={url}\r\n'
+    (repo / ".env").write_bytes(content.encode())
+    new_content = (repo.create_worktree("task") / ".env").read_bytes().decode()
+    name = new_content.rpartition("/")[2].strip()
+    assert new_content == content.replace("shop", name) != content
+
+
+def test_tracked_env_file_that_a_sync_adds_is_isolated(repo):
+    repo.commit({".gitignore": ""})
+    task = create_task(repo, "task")
+    repo.commit({"api/.env": f"DATABASE_URL=postgresql://127.0.0.1:{find_free_port()}/shop\n"})
+    repo.run_wtt("sync", "task")
+    assert "shop_wtt_task" in task.run_json("env")["DATABASE_URL"]
+
+
 def test_url_is_changed_in_other_copied_files(repo):
     url = f"postgresql://127.0.0.1:{find_free_port()}/shop"
     repo.commit({".gitignore": ".env\n.mcp.json\n"})

@@ -16,6 +16,8 @@ ENV_FILE_NAME = ".env"
 _BOM = "\ufeff"
 _HOME_PATTERN = r"~|\$HOME|\$\{HOME\}"
 _VARIABLE_PATTERN = r"\$\{(\w+)(?:(:?[-?])([^}]*))?\}|\$(\w+)"
+# What python-dotenv misreads: `KEY: value` and backquotes (Node.js, Ruby), and `declare -x`.
+_DIALECT_PATTERN = r"""\s*(?:declare -x )?(\w+)(?:: +|=)(["'`]?)(\S*?)\2(?:\s+#.*)?\s*"""
 # Group 1 is the text up to the end of the key. The match ends before any trailing comment.
 _ASSIGNMENT_PATTERN = r"""(?sx)
     (\s* (?:export[ \t]+)? (?:'[^']+' | [^=\#\s]+))
@@ -40,7 +42,7 @@ def expand_assignments(content: bytes, defaults: Mapping[str, str]) -> list[tupl
     A variable's value is that of an earlier assignment, or else the one in `defaults`.
     """
     scope, assignments = dict(defaults), []
-    for binding in _parse_bindings(content):
+    for binding in map(_reparse_dialect, _parse_bindings(content)):
         if binding.key and binding.value is not None:
             scope[binding.key] = _expand_binding(binding, scope)
             assignments.append((binding.key, scope[binding.key]))
@@ -55,7 +57,7 @@ def edit_assignments(
     The keys of `edits` are indexes into the result of `expand_assignments`.
     """
     scope, lines, index = dict(defaults), [], 0
-    for binding in _parse_bindings(content):
+    for binding in map(_reparse_dialect, _parse_bindings(content)):
         line = binding.original.string
         if binding.key and binding.value is not None:
             if edit := edits.get(index):
@@ -157,6 +159,12 @@ def _parse_bindings(content: bytes) -> Iterator[Binding]:
     return parse_stream(io.StringIO(os.fsdecode(content).removeprefix(_BOM), newline=""))
 
 
+def _reparse_dialect(binding: Binding) -> Binding:
+    is_misread = binding.error or (binding.value or "").startswith("`")
+    match = is_misread and re.fullmatch(_DIALECT_PATTERN, binding.original.string)
+    return binding._replace(key=match[1], value=match[3]) if match else binding
+
+
 def _expand_binding(binding: Binding, scope: Mapping[str, str]) -> str:
     def expand_variable(match: re.Match[str]) -> str:
         if match[4]:  # An undefined `$word` is more likely a part of a password.
@@ -171,7 +179,7 @@ def _expand_binding(binding: Binding, scope: Mapping[str, str]) -> str:
 
 def _edit_line(line: str, key: str, edit: ValueEdit, scope: Mapping[str, str]) -> str:
     """Return the smallest change of the assignment `line` that expands to `edit.value`."""
-    start = line.index("=") + 1
+    start = len(re.split("[=:]", line)[0]) + 1
     is_quoted = line[start:].lstrip().startswith(("'", '"'))
     candidates = [line]
     if is_quoted or _quote_value(edit.new_part) == edit.new_part:

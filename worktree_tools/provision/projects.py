@@ -22,7 +22,7 @@ _SAMPLE_DIRECTORY_NAMES = frozenset(
     }
 )
 _OTHER_INPUT_PATTERNS = (
-    *(".lock", ".patch", "requirements/*", "constraints*.txt"),
+    *(".lock", ".patch", ".env*", "requirements/*", "constraints*.txt"),
     *(".npmrc", ".yarnrc*", "pnpm-workspace.yaml", "bunfig.toml", "uv.toml", ".python-version"),
 )
 

@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from worktree_tools.config.settings import Check
+from worktree_tools.databases.isolation import is_active_env_file
 from worktree_tools.ecosystems.base import Project
 from worktree_tools.ecosystems.parsing import read_bytes
 from worktree_tools.ecosystems.relocation.directories import find_external_reference, relocate_copy
@@ -57,10 +58,9 @@ def iterate_steps(context: SetupContext) -> Iterator[Step]:
     # Until the next step has run, a copied env file names the developer's database.
     yield Step("copy", _copy_ignored_paths, is_repeated=True, defers_failure=True)
     env_key = metadata.compute_env_key(expand_env_templates(snapshot, worktree))
-    reason = "The values of `worktree.env` are not set."
-    yield Step(
-        "env", env_setup.configure_environment, env_key, reason if env_key else "", is_repeated=True
-    )
+    reason = "The values of `worktree.env` are not set." if env_key else ""
+    env_key += "\0".join(filter(is_active_env_file, context.tracked_paths.paths))
+    yield Step("env", env_setup.configure_environment, env_key, reason, is_repeated=True)
     yield Step("path-dependencies", link_path_dependencies, is_repeated=True)
     for project in context.active_projects:
         if project.has_install_step:
