@@ -147,3 +147,13 @@ def test_undo_reinstalls_the_dependencies_of_the_main_checkout(npm_app):
     assert npm_app.run_json("undo")["unrestored"] == []
     assert read_version(npm_app) == "1.0.0"
     assert npm_app.run_git("status", "--porcelain") == ""
+
+
+def test_backup_that_does_not_fit_the_disk_runs_no_command_and_leaves_no_copy(repo, small_disk):
+    small_disk("80m")
+    repo.configure('[worktree]\nsetup = ["rm -f large"]')
+    worktree = repo.create_worktree("fix")
+    worktree.run_shell("head -c 51M /dev/urandom > large")
+    assert not worktree.run_json("setup", "--rerun", status=None)["ready"]
+    assert (worktree / "large").exists()
+    assert not list(worktree.path.glob(".wtt-backup/*/"))

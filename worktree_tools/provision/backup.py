@@ -113,13 +113,15 @@ class _Backup:
             path
             for path, version in self._versions.items()
             if version != self._output_versions.get(path)
-            and (
-                path in edited_paths or excluded_paths.isdisjoint([path, *list_parent_paths(path)])
-            )
+            if path in edited_paths or excluded_paths.isdisjoint([path, *list_parent_paths(path)])
         }
-        for path in self._local_paths.difference(state.files):
-            with suppress(PermissionError, FileNotFoundError):
-                self._copy_file(path)
+        try:
+            for path in self._local_paths.difference(state.files):
+                with suppress(PermissionError, FileNotFoundError):
+                    self._copy_file(path)
+        except OSError:
+            remove_tree(self._directory)  # Partial copies would keep a full disk full.
+            raise
 
     def keep_lost_files(self) -> Iterator[Finding]:
         """Reduce the backup to the files that have changed, and record the command's output."""
