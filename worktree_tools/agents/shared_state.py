@@ -25,9 +25,14 @@ from worktree_tools.storage.paths import (
 )
 from worktree_tools.storage.sessions import quote_text
 lazy from worktree_tools.git.config import read_config_value
-lazy from worktree_tools.git.reflog import parse_rename, parse_switch_source, read_head_reflog
+lazy from worktree_tools.git.reflog import (
+    StashEntry,
+    list_stash_entries,
+    parse_rename,
+    parse_switch_source,
+    read_head_reflog,
+)
 lazy from worktree_tools.git.refs import is_ancestor, read_head_branch, resolve_commit
-lazy from worktree_tools.git.stash import StashEntry, list_stash_entries
 lazy from worktree_tools.git.status import read_status
 lazy from worktree_tools.git.worktrees import Worktree, get_effective_branch
 lazy from worktree_tools.repository import RepositorySnapshot

@@ -24,7 +24,7 @@ from worktree_tools.git.index import list_hidden_edits, list_index_entries
 from worktree_tools.git.reflog import list_local_commits
 from worktree_tools.git.refs import is_ancestor, is_reachable_from_refs
 from worktree_tools.git.status import PendingStatuses, StatusEntry, Statuses
-from worktree_tools.git.submodule_pins import exclude_outdated_submodules
+from worktree_tools.git.submodules import exclude_outdated_submodules
 from worktree_tools.git.worktrees import (
     Worktree,
     get_effective_branch,

@@ -12,8 +12,11 @@ from worktree_tools.git.index import list_filtered_paths, list_hidden_edits, lis
 from worktree_tools.git.refs import list_per_worktree_ref_ids
 from worktree_tools.git.runner import Git
 from worktree_tools.git.status import start_status
-from worktree_tools.git.submodule_pins import exclude_outdated_submodules
-from worktree_tools.git.submodules import has_unpushed_commits, list_submodule_git_directories
+from worktree_tools.git.submodules import (
+    exclude_outdated_submodules,
+    has_unpushed_commits,
+    list_submodule_git_directories,
+)
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.provision.metadata import load_setup_record
 from worktree_tools.provision.reproducibility import is_dependency_path, is_reproducible

@@ -1,23 +1,21 @@
 """Check out commits by force in a worktree that we own, without running the user's hooks."""
 
 import itertools
-import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 lazy import shutil
 
 from worktree_tools.fs import path_exists
-from worktree_tools.git.config import read_config_subsections
 from worktree_tools.git.diff import RAW_DIFF_OPTIONS
+from worktree_tools.git.hooks import DISABLED_HOOKS_ENV, build_disabled_hook_options
 from worktree_tools.git.index import list_index_entries
 from worktree_tools.git.runner import Git, GitResult, build_config_options, encode_fields
 lazy from worktree_tools.git.submodules import SubmoduleUpdater
 
 _MAX_PATH_ARGUMENT_COUNT = 200
-# Each of the last five overrides a setting under which git would skip a changed file.
+# Each overrides a setting under which git would skip a changed file.
 _FIXED_OPTIONS = build_config_options(
-    f"core.hooksPath={os.devnull}",
     *("core.sparseCheckout=false", "core.fsmonitor=false", "core.ignoreStat=false"),
     *("core.trustctime=true", "core.checkStat=default"),
 )
@@ -27,11 +25,8 @@ class ForcedCheckout:
     """Operations on the worktree of `git`. Every git process gets the variables in `env`."""
 
     def __init__(self, git: Git, env: Mapping[str, str]) -> None:
-        self._git, self._env = git, {**env, "WTT_FALSE": "false"}
-        # Hooks in the config ignore `core.hooksPath`, and git 2.54 disables them only by name.
-        names = read_config_subsections(git, "hook", "event")
-        disabled = [f"--config-env=hook.{name}.enabled=WTT_FALSE" for name in names]
-        self._options = [*_FIXED_OPTIONS, *disabled]
+        self._git, self._env = git, {**env, **DISABLED_HOOKS_ENV}
+        self._options = [*_FIXED_OPTIONS, *build_disabled_hook_options(git)]
 
     def add_empty_worktree(self, path: Path, commit: str) -> None:
         self._run("worktree", "add", "--quiet", "--detach", "--no-checkout", "--", path, commit)

@@ -1,4 +1,4 @@
-"""Read reflogs and classify their entries."""
+"""Read reflogs and classify their entries. The stash is a reflog too."""
 
 import os
 import re
@@ -169,3 +169,21 @@ def list_local_commits(worktree: Worktree, recorded_tip: str | None) -> list[str
             has_local_work |= recorded_tip is not None and old_id == recorded_tip
             expected_id, has_jumped = old_id, False
     return (commits[::-1] or [tip]) if has_local_work and tip else []
+
+
+class StashEntry(NamedTuple):
+    commit: str
+    base_commit: str  # HEAD when the entry was created.
+    branch: str | None  # None if HEAD was detached.
+
+
+def list_stash_entries(git: Git) -> list[StashEntry]:
+    """Return the entries in the order of `stash@{N}`."""
+    entries = []
+    for line in git.run(*_WALK_REFLOGS, "--format=%H %P%x00%s", "refs/stash", "--").lines:
+        # The subject names the branch. The reflog's message does not for an autostash.
+        object_ids, _, subject = line.partition("\0")
+        commit, base_commit, *_ = object_ids.split(" ")
+        match = re.match(r"(?:WIP on|On) (\S+):", subject)
+        entries.append(StashEntry(commit, base_commit, match and match[1]))
+    return entries

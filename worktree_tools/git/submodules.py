@@ -9,8 +9,9 @@ lazy import shutil
 from worktree_tools.fs import list_directory, path_exists, write_atomically
 from worktree_tools.git.config import read_config_subsections, read_config_value
 from worktree_tools.git.index import list_index_entries
-from worktree_tools.git.refs import resolve_commit
+from worktree_tools.git.refs import is_ancestor, resolve_commit
 from worktree_tools.git.runner import NO_LAZY_FETCH, Git, GitError, start_git
+from worktree_tools.git.status import StatusEntry, read_status
 
 # The source is the user's own checkout, and not a URL that a commit has chosen.
 _LOCAL_TRANSPORT = ("-c", "protocol.file.allow=always")
@@ -202,3 +203,20 @@ def link_submodule(
         args = ("config", "--file", git_directory / "config", "core.worktree", relative_work_tree)
         start_git(("-C", "/"), args).wait()  # Neither directory is a valid repository yet.
         write_atomically(work_tree / ".git", gitfile)
+
+
+def exclude_outdated_submodules(git: Git, status: list[StatusEntry]) -> list[StatusEntry]:
+    """Return `status` without the clean submodules that `git submodule update` would advance."""
+    return [e for e in status if e.code != " M" or not _is_outdated_submodule(git, e.path)]
+
+
+def _is_outdated_submodule(git: Git, path: str) -> bool:
+    if not os.path.lexists(f"{git.directory}/{path}/.git"):
+        return False
+    submodule = Git.for_work_tree(git.directory / path)
+    if exclude_outdated_submodules(submodule, read_status(submodule)):
+        return False
+    pinned_commit = git.run("rev-parse", f":0:{path}").text
+    if resolve_commit(submodule, pinned_commit):
+        return is_ancestor(submodule, "HEAD", pinned_commit)
+    return not has_unpushed_commits(submodule.git_directory)  # The pin has not been fetched yet.

@@ -37,6 +37,7 @@ from worktree_tools.provision.findings import Finding, FindingCode
 from worktree_tools.repository import RepositorySnapshot
 from worktree_tools.storage.logs import create_log_file
 from worktree_tools.storage.paths import WorktreePaths
+lazy from worktree_tools.cleanup.removal import iterate_teardown_failures
 
 _MAX_PATCH_LINE_LENGTH = 200
 _MAX_DETAIL_LINE_COUNT = 30
@@ -184,22 +185,10 @@ def _run_pending_teardown(
 ) -> None:
     """A failure is only reported, because it says nothing about the commit."""
     marker = WorktreePaths(worktree.git_directory).teardown_marker
-    if not marker.exists():
-        return
-    environment = build_command_environment(snapshot, worktree)
-    log_path = create_log_file(snapshot.paths, "teardown")
-    for command in snapshot.config.teardown_commands:
-        result = run_shell_command(
-            command,
-            cwd=worktree.path,
-            env=environment,
-            log_path=log_path,
-            timeout=snapshot.config.timeout_seconds,
-        )
-        if not result.succeeded:
-            status = result.format_status()
-            progress.report_message(f"The teardown `{command}` failed ({status}). Log: {log_path}")
-    marker.unlink()
+    if marker.exists():
+        for failure in iterate_teardown_failures(snapshot, worktree):
+            progress.report_message(f"The teardown failed: {failure}")
+        marker.unlink()
 
 
 def _build_modification_failure(command: str | None, patch: str, log_path: Path) -> CheckFailure:
