@@ -193,6 +193,13 @@ def test_tracked_env_file_that_a_sync_adds_is_isolated(repo):
     assert "shop_wtt_task" in task.run_json("env")["DATABASE_URL"]
 
 
+def test_env_file_inside_a_copied_directory_names_the_worktree(repo):
+    repo.commit({".gitignore": "conf/\n", ".worktreeinclude": "conf/\n"})
+    repo.write_files({"conf/.env": f"DATA={repo / 'README'}\n"})
+    task = repo.create_worktree("task")
+    assert (task / "conf/.env").read_text() == f"DATA={task / 'README'}\n"
+
+
 def test_url_is_changed_in_other_copied_files(repo):
     url = f"postgresql://127.0.0.1:{find_free_port()}/shop"
     repo.commit({".gitignore": ".env\n.mcp.json\n"})

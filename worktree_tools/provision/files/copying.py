@@ -222,12 +222,6 @@ def _stage_file(context: SetupContext, path: str, slot: Path) -> tuple[Path, boo
         return staged, False
     is_cloned = copy_file(source, slot)
     _relocate_copy(context, path, staged, ())
-    if is_env_file(path):
-        references = SourceReferences(
-            read_env_file(staged), context.snapshot.source_directory, context.checkouts
-        )
-        if references.values:
-            write_atomically(staged, references.relocate(context.checkout))
     return staged, is_cloned
 
 

@@ -51,7 +51,7 @@ _EXPORT_HINT = 'Commands that wtt starts have the values; in a shell, run `eval 
 
 
 def configure_environment(context: SetupContext) -> list[Finding]:
-    """Write `worktree.env`, and copy each database that the worktree has no copy of yet.
+    """Relocate the paths in copied env files, write `worktree.env`, and copy each new database.
 
     No finding blocks readiness.
     """
@@ -59,6 +59,13 @@ def configure_environment(context: SetupContext) -> list[Finding]:
     owner = _find_env_files(context, needs_root_file=bool(values))
     if context.is_check:  # A copy that a killed run left must not be reused.
         owner = owner._replace(id=os.urandom(16).hex())
+    source = context.snapshot.source_directory
+    for path in owner.written_files:
+        if context.is_unedited_file(path) or context.fresh_copies & {*list_parent_paths(path)}:
+            content = env_file.read_env_file(context.checkout / path)
+            references = env_file.SourceReferences(content, source, context.checkouts)
+            if references.values:
+                _write_file(context, path, references.relocate(context.checkout))
     _write_configured_values(context, owner.written_files, values)
     return [*_repair_sqlite_files(context), *_isolate_databases(context, owner, values)]
 
