@@ -138,15 +138,15 @@ def test_clean_with_unusable_database_removes_nothing(repo, damage):
     ("module", "step", "removed"),
     [
         (removal, "build_inventory", False),
-        (transaction, "create_keep_alive_refs", False),
+        (transaction, "protect_objects", False),
         (transaction, "recover_move", True),
     ],
 )
 def test_commit_during_removal_keeps_branch(repo, monkeypatch, module, step, removed):
     worktree, original, late = create_merged_worktree(repo), getattr(module, step), []
 
-    def run_step_then_commit(*args):
-        result = original(*args)
+    def run_step_then_commit(*args, **options):
+        result = original(*args, **options)
         if removed:
             late.append(repo.run_git("commit-tree", "-p", "fix", "-m", "late", "fix^{tree}"))
             repo.run_git("update-ref", "refs/heads/fix", late[0])

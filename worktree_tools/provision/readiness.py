@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from worktree_tools.config import env_file
 from worktree_tools.filetree.signature import read_file_signature
-from worktree_tools.fs import read_bytes_if_exists
+from worktree_tools.git.prepared_checkout import is_initializing
 from worktree_tools.git.worktrees import Worktree
 from worktree_tools.hashing import hash_values
 from worktree_tools.process.caller import format_approval_remedy
@@ -70,20 +70,16 @@ def find_readiness_problems(
 
 def find_incomplete_checkout(worktree: Worktree) -> Finding | None:
     """Return a finding if `git worktree add` is running, was killed, or skipped the checkout."""
-    git_directory = worktree.git_directory
-    lock_reason = read_bytes_if_exists(git_directory / "locked") if worktree.is_locked else None
-    is_initializing = lock_reason == b"initializing\n"
-    if not is_initializing and (not worktree.head or (git_directory / "index").exists()):
+    path = worktree.path
+    if is_initializing(worktree):
+        message = f"Git has not finished checking out {path}. {_format_remedy(path)}"
+    elif worktree.head and not (worktree.git_directory / "index").exists():
+        message = (
+            f"Git has not checked out {path}. Run `git -C {quote_shell_word(path)} reset --hard`, "
+            f"which overwrites tracked files. {_format_remedy(path)}"
+        )
+    else:
         return None
-    remedy = f"git -C {quote_shell_word(worktree.path)} reset --hard"
-    if (git_directory / "index.lock").exists():
-        remedy = f"rm {quote_shell_word(git_directory / 'index.lock')} && {remedy}"
-    if is_initializing:
-        remedy += f" && git worktree unlock {quote_shell_word(worktree.path)}"
-    message = (
-        f"Git has not finished checking out {worktree.path}. If it is not running, run `{remedy}`, "
-        f"which overwrites tracked files. {_format_remedy(worktree.path)}"
-    )
     return Finding(FindingCode.SETUP_FAILED, None, None, message)
 
 

@@ -266,9 +266,13 @@ class Pip(PythonProject):
 
     def list_local_arguments(self) -> list[str]:
         """Return the arguments that install the checkout's packages as the source has them."""
+        # The source has these only because of a requirement that this checkout has removed.
+        dropped_paths = set(self.for_checkout(self.source).iterate_path_dependencies())
+        dropped_paths.difference_update(self.iterate_path_dependencies())
         directories = {
             os.path.relpath(install.directory, self.directory): install.is_editable
             for install in self.list_local_installs()
+            if os.path.relpath(install.directory, self.checkout) not in dropped_paths
         }
         is_package = "[build-system]" in self.read_file("pyproject.toml")
         is_package |= "setup(" in self.read_file("setup.py")
