@@ -78,6 +78,9 @@ class TestObjectsOfTheMainCheckout:
         shutil.rmtree(project / ".git/modules")
         assert copy.run_git("for-each-ref", "refs/heads") == ""
         assert copy.run_git("rev-parse", "origin/main") == copy.run_git("rev-parse", "HEAD")
+        assert (
+            copy.run_git("symbolic-ref", "refs/remotes/origin/HEAD") == "refs/remotes/origin/main"
+        )
         copy.run_git("fsck", "--connectivity-only")
 
     def test_sync_takes_a_new_pin_from_the_main_checkout(self, project):

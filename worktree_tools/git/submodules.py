@@ -9,7 +9,7 @@ lazy import shutil
 from worktree_tools.fs import list_directory, path_exists, write_atomically
 from worktree_tools.git.config import read_config_subsections, read_config_value
 from worktree_tools.git.index import list_index_entries
-from worktree_tools.git.refs import is_ancestor, resolve_commit
+from worktree_tools.git.refs import is_ancestor, list_refs, resolve_commit
 from worktree_tools.git.runner import NO_LAZY_FETCH, Git, GitError, start_git
 from worktree_tools.git.status import StatusEntry, read_status
 
@@ -168,6 +168,10 @@ def _clone_git_directory(origin: Git, destination: Path, url: str) -> None:
     # The source's local branches would count as unpushed work of this worktree.
     deletions = staging.run("for-each-ref", "--format=delete %(refname)", "refs/heads").stdout
     staging.run("update-ref", "--stdin", stdin=deletions)
+    # The clone has resolved `origin/HEAD`, which `git submodule update --remote` follows.
+    for line in list_refs(origin, "%(refname) %(symref)", "refs/remotes/*/HEAD"):
+        if len(names := line.split()) == 2:
+            staging.run("symbolic-ref", *names)
     staging.run("config", "remote.origin.url", url)
     staging.run("config", "remote.origin.fetch", "+refs/heads/*:refs/remotes/origin/*")
     staging.run("config", "core.bare", "false")
