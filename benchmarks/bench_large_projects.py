@@ -64,8 +64,8 @@ def _compare_submodule(context):
             context,
             repository,
             'test -e "$(wtt new {name})/library/part0"',
-            f"{GIT_WITHOUT_HOOKS} worktree add -q ../{{name}};"
-            f"cd ../{{name}}; {GIT_WITHOUT_HOOKS} submodule -q update --init",
+            f"{GIT_WITHOUT_HOOKS} worktree add -q ../plain-{{name}};"
+            f"cd ../plain-{{name}}; {GIT_WITHOUT_HOOKS} submodule -q update --init",
         )
     name = f"`wtt new`, a submodule with {commit_count:,} commits"
     return Comparison(name, "add + `git submodule update --init`", own, plain, min_speedup=2)
