@@ -7,24 +7,15 @@ from contextlib import closing
 import pytest
 
 from tests.cleanup.scenarios import collect_garbage
-from tests.compatibility.test_upgrade import Installation, run_json, send_agent_event
-from tests.support import PROJECT_ROOT, Checkout, run_program, skip_or_fail
+from tests.compatibility.test_upgrade import install_release, run_json, send_agent_event
+from tests.support import PROJECT_ROOT, Checkout
 
 RELEASE_COMMIT = "a718d03"
 
 
 @pytest.fixture
 def installation(tmp_path, monkeypatch):
-    release = tmp_path / "release"
-    release.mkdir()
-    archive = ("git", "-c", "safe.directory=*", "archive", "-o", release / "tar", RELEASE_COMMIT)
-    if run_program(*archive, cwd=PROJECT_ROOT, status=None).returncode:
-        skip_or_fail(f"needs commit {RELEASE_COMMIT} in the history: run `git fetch --unshallow`")
-    run_program("tar", "-xf", "tar", cwd=release)
-    installation = Installation(tmp_path / "venv")
-    installation.install_package(release)
-    monkeypatch.setenv("PATH", str(installation.program.parent), prepend=":")
-    return installation
+    return install_release(RELEASE_COMMIT, tmp_path, monkeypatch)
 
 
 def test_old_checkpoints_and_trash_restore_and_are_no_longer_pushed(installation, repo, origin):

@@ -47,18 +47,23 @@ class Installation:
         shutil.copytree(source_directory / "hooks", package / "hooks")
 
 
-@pytest.fixture
-def installation(tmp_path, monkeypatch):
+def install_release(commit, tmp_path, monkeypatch):
+    """Install the package as of `commit`, first on PATH."""
     release = tmp_path / "release"
     release.mkdir()
-    archive = ("git", "-c", "safe.directory=*", "archive", "-o", release / "tar", RELEASE_COMMIT)
+    archive = ("git", "-c", "safe.directory=*", "archive", "-o", release / "tar", commit)
     if run_program(*archive, cwd=PROJECT_ROOT, status=None).returncode:
-        skip_or_fail(f"needs commit {RELEASE_COMMIT} in the history: run `git fetch --unshallow`")
+        skip_or_fail(f"needs commit {commit} in the history: run `git fetch --unshallow`")
     run_program("tar", "-xf", "tar", cwd=release)
     installation = Installation(tmp_path / "venv")
     installation.install_package(release)
     monkeypatch.setenv("PATH", f"{installation.program.parent}{os.pathsep}{os.environ['PATH']}")
     return installation
+
+
+@pytest.fixture
+def installation(tmp_path, monkeypatch):
+    return install_release(RELEASE_COMMIT, tmp_path, monkeypatch)
 
 
 def run_json(checkout, *args, status=0):

@@ -336,7 +336,7 @@ def test_sqlite_files_are_copied_wherever_they_are(repo, tmp_path):
     )
 
 
-def test_sqlite_files_in_use_are_copied_afresh_also_inside_a_copied_directory(repo):
+def test_sqlite_files_in_use_are_copied_again_also_inside_a_copied_directory(repo):
     script = """import sqlite3
 for path in ("db.sqlite3", "data/app.db"):
     connection = sqlite3.connect(path, autocommit=True)

@@ -5,7 +5,7 @@ import os
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-OWNERS = ("", "team", "me", "stranger", "parent")  # The index is the id of the GitLab project.
+OWNERS = ("", "team", "me", "other", "parent")  # The index is the id of the GitLab project.
 
 
 class MockForge(ThreadingHTTPServer):

@@ -124,11 +124,11 @@ def test_push_pr_from_fork_ignores_request_of_another_fork(repo, forge, tmp_path
         repo.run_shell(f"git remote add fork {fork_url}; git config remote.pushDefault fork")
     else:
         repo.run_git("config", "remote.origin.pushurl", fork_url)
-    forge.add_pull_request("stranger", "task", "main", "theirs")
+    forge.add_pull_request("other", "task", "main", "theirs")
     repo.add_worktree("task").commit({"own": ""})
     numbers = [repo.run_json("push", "task", "--pr")["pull_request"]["number"] for _ in range(2)]
     assert numbers == [2, 2]
-    assert [item["owner"] for item in forge.pull_requests] == ["stranger", "me"]
+    assert [item["owner"] for item in forge.pull_requests] == ["other", "me"]
     assert "head" not in repo.run_git("remote")
 
 

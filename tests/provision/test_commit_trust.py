@@ -111,7 +111,7 @@ def test_approval_survives_a_rebase_but_excludes_later_commits_of_the_fork(task,
     assert not call_on_worktree(is_trusted_worktree, task)
 
 
-def test_verdict_outlasts_the_reflogs(repo, task):
+def test_trust_level_outlasts_the_reflogs(repo, task):
     assert call_on_worktree(is_trusted_worktree, task)
     child = repo.add_worktree("child", "task")
     repo.run_shell(f"git worktree remove '{task.path}'; git branch -D task")

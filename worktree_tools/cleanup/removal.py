@@ -114,7 +114,7 @@ def _tear_down_and_remove(
             if processes := result.usage.stoppable_processes:
                 progress.report_message(f"Stopping {format_truncated_list([*processes.values()])}")
                 terminate_process_trees(processes.__contains__)
-        # This also stores the verdict, which stacked branches need once the reflog is deleted.
+        # This also stores the trust level, which stacked branches need once the reflog is deleted.
         is_trusted = not worktree.is_missing and is_trusted_worktree(snapshot, worktree)
         if is_torn_down := bool(snapshot.config.teardown_commands and is_trusted):
             if failure := next(iterate_teardown_failures(snapshot, worktree, progress), None):

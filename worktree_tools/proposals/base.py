@@ -79,8 +79,8 @@ class Directory(NamedTuple):
         rules = [(not glob.startswith("!"), posixpath.normpath(glob.lstrip("!"))) for glob in globs]
         members = []
         for name in map(posixpath.dirname, self.find_files(f".+/{re.escape(manifest_name)}")):
-            verdicts = [verdict for verdict, glob in rules if PurePosixPath(name).full_match(glob)]
-            if verdicts and verdicts[-1]:
+            matches = [value for value, glob in rules if PurePosixPath(name).full_match(glob)]
+            if matches and matches[-1]:
                 members.append(self.open_subdirectory(name))
         return members
 

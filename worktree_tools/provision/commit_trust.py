@@ -24,11 +24,11 @@ lazy from worktree_tools.git.remotes import list_fetched_branches, list_remotes
 _PENDING_COMMIT_FILES = ("MERGE_HEAD", "MERGE_MSG", "SQUASH_MSG", "CHERRY_PICK_HEAD")
 # Users commonly fetch pull requests to these names, which are not branches of the remote.
 _PULL_REQUEST_NAME = r"(pr|pull|mr|merge-requests)/\d+(/\w+)?"
-_MAX_VERDICT_COUNT = 2000
-_MAX_VERDICT_FILE_BYTES = 1 << 20
+_MAX_RECORD_COUNT = 2000
+_MAX_RECORD_FILE_BYTES = 1 << 20
 
 
-class _Verdict(StrEnum):
+class _TrustLevel(StrEnum):
     """What is remembered about a commit, because reflogs and FETCH_HEAD do not last."""
 
     TRUSTED = "trusted"  # With its ancestors.
@@ -54,8 +54,8 @@ def approve_worktree(snapshot: RepositorySnapshot, worktree: Worktree) -> None:
     """Remember the user's consent to the commits that `worktree` has now."""
     if worktree.head and not is_trusted_worktree(snapshot, worktree):
         sources = _TrustAnalysis(snapshot, worktree.head, worktree).copied_commits
-        verdicts = dict.fromkeys(sources, _Verdict.REVIEWED) | {worktree.head: _Verdict.TRUSTED}
-        _save_verdicts(snapshot.paths.trust_verdicts, verdicts)
+        levels = dict.fromkeys(sources, _TrustLevel.REVIEWED) | {worktree.head: _TrustLevel.TRUSTED}
+        _save_levels(snapshot.paths.commit_trust, levels)
 
 
 def list_trusted_remotes(snapshot: RepositorySnapshot) -> list[str]:
@@ -74,19 +74,19 @@ class _TrustAnalysis:
     ) -> None:
         self._snapshot, self._tip, self._pending_worktree = snapshot, tip, pending_worktree
         self._git = snapshot.git
-        self._verdicts = _load_verdicts(snapshot.paths.trust_verdicts)
+        self._levels = _load_levels(snapshot.paths.commit_trust)
 
     def decide_trust(self) -> bool:
-        if self._verdicts.get(self._tip) == _Verdict.TRUSTED and not self._pending_worktree:
+        if self._levels.get(self._tip) == _TrustLevel.TRUSTED and not self._pending_worktree:
             return True
         if any(commit in self._foreign_commits for commit in self._incoming_commits):
             return False
-        verdicts = dict.fromkeys(self.copied_commits, _Verdict.FOREIGN)
-        is_trusted = not verdicts
+        levels = dict.fromkeys(self.copied_commits, _TrustLevel.FOREIGN)
+        is_trusted = not levels
         if is_trusted and self._incoming_commits:
-            verdicts[self._tip] = _Verdict.TRUSTED
+            levels[self._tip] = _TrustLevel.TRUSTED
         with suppress(OSError):  # A sandbox may deny it, and the next call decides again.
-            _save_verdicts(self._snapshot.paths.trust_verdicts, verdicts)
+            _save_levels(self._snapshot.paths.commit_trust, levels)
         return is_trusted
 
     @cached_property
@@ -94,7 +94,7 @@ class _TrustAnalysis:
         """The foreign commits whose changes the tip or the uncommitted files contain."""
         if not (self._incoming_commits or self._pending_worktree):
             return set()
-        sources = self._foreign_commits.difference(self._select_commits(_Verdict.REVIEWED))
+        sources = self._foreign_commits.difference(self._select_commits(_TrustLevel.REVIEWED))
         pending_git = self._pending_worktree.git if self._pending_worktree else None
         return provenance.find_copied_commits(
             self._git, sources, self._incoming_commits, pending_git
@@ -108,7 +108,11 @@ class _TrustAnalysis:
     def _foreign_commits(self) -> set[str]:
         """The commits beyond the trusted refs, on any branch, that do not come from local work."""
         git, snapshot = self._git, self._snapshot
-        tips = [self._tip, *snapshot.branch_tips.values(), *self._select_commits(_Verdict.FOREIGN)]
+        tips = [
+            self._tip,
+            *snapshot.branch_tips.values(),
+            *self._select_commits(_TrustLevel.FOREIGN),
+        ]
         tips += provenance.list_fetched_tips(git, snapshot.worktrees)
         commits = provenance.read_commits(git, tips, self._trusted_tips)
         reflog = provenance.read_reflog_evidence(git, snapshot.worktrees)
@@ -121,7 +125,7 @@ class _TrustAnalysis:
     @cached_property
     def _trusted_tips(self) -> list[str]:
         snapshot, remotes = self._snapshot, list_trusted_remotes(self._snapshot)
-        tips = [*snapshot.target_tips, *self._select_commits(_Verdict.TRUSTED)]
+        tips = [*snapshot.target_tips, *self._select_commits(_TrustLevel.TRUSTED)]
         for remote in remotes:
             tips += _list_remote_branch_tips(snapshot, remote)
         # A bare clone has no remote-tracking branches, so FETCH_HEAD is the only evidence there.
@@ -130,8 +134,8 @@ class _TrustAnalysis:
                 tips += list_fetched_branches(git, remotes).values()
         return tips
 
-    def _select_commits(self, verdict: _Verdict) -> list[str]:
-        return [commit for commit, value in self._verdicts.items() if value == verdict]
+    def _select_commits(self, level: _TrustLevel) -> list[str]:
+        return [commit for commit, value in self._levels.items() if value == level]
 
 
 def _list_remote_branch_tips(snapshot: RepositorySnapshot, remote: str) -> Collection[str]:
@@ -151,22 +155,22 @@ def _list_remote_branch_tips(snapshot: RepositorySnapshot, remote: str) -> Colle
     ]
 
 
-def _load_verdicts(path: Path) -> dict[str, str]:
-    """Read the lines `COMMIT VERDICT`, of which the last for a commit applies."""
+def _load_levels(path: Path) -> dict[str, str]:
+    """Read the lines `COMMIT LEVEL`, of which the last for a commit applies."""
     text = (read_bytes_if_exists(path) or b"").decode(errors="replace")
-    return dict(re.findall(r"(?m)^([0-9a-f]{40,64}) (\w+)$", text)[-_MAX_VERDICT_COUNT:])
+    return dict(re.findall(r"(?m)^([0-9a-f]{40,64}) (\w+)$", text)[-_MAX_RECORD_COUNT:])
 
 
-def _save_verdicts(path: Path, verdicts: Mapping[str, _Verdict]) -> None:
-    """Append `verdicts`. An append needs no lock, and a lost verdict is only decided again."""
-    if not verdicts:
+def _save_levels(path: Path, levels: Mapping[str, _TrustLevel]) -> None:
+    """Append `levels`. An append needs no lock, and a lost level is only decided again."""
+    if not levels:
         return
     path.parent.mkdir(exist_ok=True)
     with path.open("ab", buffering=0) as file:
-        file.write(_encode_verdicts(verdicts))
-        if file.tell() > _MAX_VERDICT_FILE_BYTES:
-            write_atomically(path, _encode_verdicts(_load_verdicts(path)))
+        file.write(_encode_levels(levels))
+        if file.tell() > _MAX_RECORD_FILE_BYTES:
+            write_atomically(path, _encode_levels(_load_levels(path)))
 
 
-def _encode_verdicts(verdicts: Mapping[str, str]) -> bytes:
-    return "".join(f"{commit} {verdict}\n" for commit, verdict in verdicts.items()).encode()
+def _encode_levels(levels: Mapping[str, str]) -> bytes:
+    return "".join(f"{commit} {level}\n" for commit, level in levels.items()).encode()

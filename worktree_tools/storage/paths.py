@@ -89,7 +89,7 @@ class RepositoryPaths(StatePaths):
         super().__init__(state)
         self.local_config = state / "config.toml"
         self.approval = state / "approved.json"
-        self.trust_verdicts = state / "commit-verdicts"
+        self.commit_trust = state / "commit-trust"
         self.main_checkout_record = state / "main-checkout.json"
         self.agent_settings_record = state / "agent-settings.json"
         self.hooks_directory = state / "hooks"
