@@ -239,6 +239,8 @@ def test_second_worktree_starts_no_manager(repo, create_workspace, manager, tmp_
     workspace = create_workspace(manager)
     create_ready_worktree(repo, "one")
     repo.commit({"notes.txt": ""})
+    if (repo / "node_modules").exists():
+        repo.write_files({"node_modules/.cache/entry": "", "node_modules/.tool-state": ""})
     repo.write_files({f"../bin/{workspace.program}": "#!/bin/sh\nexit 1\n"})
     (tmp_path / "bin" / workspace.program).chmod(0o755)
     environment = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}

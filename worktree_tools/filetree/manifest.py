@@ -145,15 +145,22 @@ class Manifest:
     def compute_layout_digest(self) -> str:
         """Return a digest that changes when an entry of the source is added, removed or replaced.
 
-        It reads only the signatures of directories, and omits those whose name starts with a dot
-        at the top, except a package store. Tools keep their caches there.
+        It omits the top-level entries whose name starts with a dot, except a package store, because
+        tools keep their caches and state there. Below the top, it reads only directory signatures.
         """
-        signatures = (
+        signatures = [
             stored[0]
             for prefix, stored in self._directories.items()
-            if prefix[:1] != "." or prefix.startswith((".pnpm/", ".bun/", ".store/"))
+            if prefix[:1] not in ("", ".") or prefix.startswith((".pnpm/", ".bun/", ".store/"))
             if not prefix.endswith("__pycache__/")
-        )
+        ]
+        for group in self.get_directory("").groups:
+            # The ctime of a hard-linked file changes with every install from the same store.
+            signatures += (
+                os.fsencode(f"{name} {unpack_signature(signature)[:-1]}")
+                for name, signature in group.get_signatures_by_name(Side.SOURCE).items()
+                if not name.startswith(".")
+            )
         return hashlib.blake2b(b"".join(sorted(signatures)), digest_size=16).hexdigest()
 
     def replace_directories(
