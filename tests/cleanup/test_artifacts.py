@@ -72,3 +72,11 @@ class TestFreeingArtifacts:
         with subprocess.Popen(["cat"], cwd=worktree, stdin=subprocess.PIPE):
             assert repo.run_json("clean", "--artifacts")["kept"][0]["reason"] == "in-use"
         assert (worktree / PACKAGE_FILE).exists()
+
+
+def test_size_includes_a_file_that_was_cloned_singly(xfs):
+    repo = Checkout.init(xfs / "app")
+    repo.commit({".gitignore": "model.bin\n", ".worktreeinclude": "model.bin\n"})
+    repo.write_files({"model.bin": "x" * 2_000_000})
+    repo.create_worktree("task")
+    assert read_sizes(repo)["task"][0] == 2

@@ -40,6 +40,7 @@ def measure_worktree(snapshot: RepositorySnapshot, worktree: Worktree) -> Worktr
         worktree.path / entry.path
         for entry in (record or metadata.SetupRecord()).provisioned_paths
         if entry.method is metadata.ProvisionMethod.REFLINK
+        and (worktree.path / entry.path).is_dir()
     ]
     cloned_bytes = sum(measure_tree(path).size_bytes for path in cloned_paths)
     excluded_paths = [snapshot.common_directory, snapshot.worktree_root, *cloned_paths]
